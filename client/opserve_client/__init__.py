@@ -5,8 +5,9 @@ from opserve_client._async import AsyncClient
 from opserve_client._batches import Batch
 from opserve_client._client import Client
 from opserve_client._executors import Executor
-from opserve_client._operators import Inferred, Instance, Operator, Outputs, Spec
+from opserve_client._operators import Inferred, Instance, Operator, Spec
 from opserve_client._params import load_params, save_params
+from opserve_client._records import Outputs, Record
 from opserve_client._symbols.symbol import Symbol
 from opserve_client._version import __version__
 from opserve_client.errors import (
@@ -44,6 +45,7 @@ __all__ = [
     "OpServeError",
     "Operator",
     "Outputs",
+    "Record",
     "RowSparse",
     "Spec",
     "Symbol",

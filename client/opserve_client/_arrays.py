@@ -70,10 +70,10 @@ def to_value(value: Any, plain_dtype: Any = np.float32) -> Any:
     return _convert.to_tensor(value, plain_dtype)
 
 
-def to_values(values: Sequence[Any], what: str) -> list[Any]:
+def to_values(values: Sequence[Any], what: str, optional: bool = False) -> list[Any]:
     if not isinstance(values, (list, tuple)):
         raise TypeError(f"{what} must be a list of tensors, not a {type(values).__name__}")
-    return list(map(to_value, values))
+    return [None if optional and value is None else to_value(value) for value in values]
 
 
 def from_value(session: Session, value: Any, scipy_class: type | None = None) -> Any:

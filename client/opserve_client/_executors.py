@@ -1,7 +1,7 @@
 """Bound graphs: MXNet's executor API."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opserve_client import _convert
@@ -9,6 +9,7 @@ from opserve_client._arrays import Array, from_value, to_value
 from opserve_client._calls import Steps, remote
 from opserve_client._handles import Lease, Remote
 from opserve_client._names import listing, quote, suggest
+from opserve_client._records import Outputs, Record
 from opserve_client._session import Session
 from opserve_client.errors import UnprocessableError
 
@@ -60,22 +61,36 @@ class Executor(Remote):
 
     @remote
     def forward(
-        self, /, is_train: bool = False, *, fetch: bool = True, **inputs: Any
-    ) -> Steps[list[Any]]:
-        """Copy `inputs` into their arguments, and run. Without `fetch`, returns `outputs`."""
+        self, /, is_train: bool = False, *, record: bool = False, fetch: bool = True, **inputs: Any
+    ) -> Steps[Outputs]:
+        """Copy `inputs` into their arguments, and run. Without `fetch`, returns `outputs`.
+
+        With `record`, the outputs have a `record` that a later backward can name.
+        """
         inputs = _convert.keywords(inputs, "inputs")
-        document = {"inputs": self._to_values(inputs), "is_train": bool(is_train), "fetch": fetch}
-        reply = yield from self._run("/forward", document)
-        if not fetch:
-            return list(self.outputs)
+        flags = {"is_train": bool(is_train), "record": bool(record), "fetch": fetch}
+        reply = yield from self._run("/forward", {"inputs": self._to_values(inputs), **flags})
         scipy_class = _convert.scipy_class(inputs.values())
-        return [from_value(self._session, value, scipy_class) for value in reply["outputs"]]
+        fetched = (from_value(self._session, value, scipy_class) for value in reply["outputs"])
+        outputs = Outputs(fetched if fetch else self.outputs)
+        if record:
+            outputs.record = Record(self, reply["record"])
+        return outputs
 
     @remote
     def backward(
-        self, out_grads: Any = None, is_train: bool = True, *, fetch: bool = False
+        self,
+        out_grads: Any = None,
+        is_train: bool = True,
+        *,
+        record: Record | None = None,
+        wanted: Iterable[str] | None = None,
+        fetch: bool = False,
     ) -> Steps[dict[str, Any] | None]:
-        """Fill `grad_arrays`, and with `fetch` return them. A loss needs no `out_grads`."""
+        """Fill `grad_arrays`, and with `fetch` return them, or those `wanted`.
+
+        A loss needs no `out_grads`.
+        """
         if isinstance(out_grads, Mapping):
             out_grads = [out_grads[name] for name in self.output_dict]
         elif not isinstance(out_grads, (list, tuple)):
@@ -83,6 +98,8 @@ class Executor(Remote):
         document = {
             "out_grads": to_collection(out_grads),
             "is_train": bool(is_train),
+            "record": record and record.handle,
+            "wanted": None if wanted is None else list(wanted),
             "fetch": fetch,
         }
         grads = (yield from self._run("/backward", document))["grads"]

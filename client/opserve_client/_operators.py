@@ -1,7 +1,7 @@
 """Operators and their instances."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -11,6 +11,7 @@ from opserve_client import _convert
 from opserve_client._arrays import Array, from_value, to_value, to_values
 from opserve_client._calls import Request, Steps, remote
 from opserve_client._handles import Lease, Remote
+from opserve_client._records import Outputs, Record
 from opserve_client._session import Session
 from opserve_client._wire.tensors import DTYPES
 from opserve_client.errors import UnprocessableError
@@ -32,13 +33,6 @@ class Spec(NamedTuple):
 class Inferred(NamedTuple):
     inputs: list[Spec]
     outputs: list[Spec]
-
-
-class Outputs(list[Any]):
-    """A forward's outputs."""
-
-    mutated: Sequence[Any] = ()
-    """If the operator changed an input that was sent by value: one entry per input, or None."""
 
 
 class Operator:
@@ -84,7 +78,7 @@ class Operator:
         if is_train:
             document["is_train"] = True
         request = Request("POST", f"{self._path}/forward", document)
-        return _forward(self._session, request, inputs, fetch, out)
+        return _forward(self, request, inputs, fetch, out)
 
     @remote
     def backward(
@@ -97,13 +91,17 @@ class Operator:
         device: str | None = None,
         is_train: bool = True,
         seed: int | None = None,
+        wanted: Iterable[int] | None = None,
         fetch: bool = True,
         out: Tensors | None = None,
     ) -> Steps[list[Any]]:
-        """One gradient per input, or None. A random operator needs the `seed` of its forward."""
-        document = _options(attrs, device, seed) | {
-            "is_train": bool(is_train),
-            "out_grads": to_values(out_grads, "out_grads"),
+        """One gradient per input, or None. A random operator needs the `seed` of its forward.
+
+        `wanted` has the positions of the inputs whose gradients to give.
+        """
+        document = {
+            **_options(attrs, device, seed),
+            **_asking(out_grads, is_train, wanted),
             "inputs": to_values(inputs, "inputs"),
             "outputs": None if outputs is None else to_values(outputs, "outputs"),
         }
@@ -143,22 +141,31 @@ class Instance(Remote):
         inputs: Tensors,
         is_train: bool = False,
         *,
+        record: bool = False,
         fetch: bool = True,
         out: Tensors | None = None,
     ) -> Steps[Outputs]:
-        request = self._request("POST", "/forward", {"is_train": bool(is_train)})
-        outputs = yield from _forward(self._session, request, inputs, fetch, out)
+        """With `record`, the outputs have a `record` that a later backward can name."""
+        document = {"is_train": bool(is_train), "record": bool(record)}
+        request = self._request("POST", "/forward", document)
+        outputs = yield from _forward(self, request, inputs, fetch, out)
         self._scipy_class = _convert.scipy_class(inputs)
         return outputs
 
     @remote
     def backward(
-        self, out_grads: Tensors, *, fetch: bool = True, out: Tensors | None = None
+        self,
+        out_grads: Tensors,
+        *,
+        is_train: bool = True,
+        record: Record | None = None,
+        wanted: Iterable[int] | None = None,
+        fetch: bool = True,
+        out: Tensors | None = None,
     ) -> Steps[list[Any]]:
-        """The gradients of the last forward with `is_train`."""
-        request = self._request(
-            "POST", "/backward", {"out_grads": to_values(out_grads, "out_grads")}
-        )
+        """The gradients of a record, or else of the last forward with `is_train`."""
+        document = _asking(out_grads, is_train, wanted) | {"record": record and record.handle}
+        request = self._request("POST", "/backward", document)
         return _backward(self._session, request, [self, *out_grads], fetch, out)
 
     @remote
@@ -171,11 +178,14 @@ class Instance(Remote):
 
 
 def _forward(
-    session: Session, request: Request, inputs: Tensors, fetch: bool, out: Tensors | None
+    callee: Operator | Instance, request: Request, inputs: Tensors, fetch: bool, out: Tensors | None
 ) -> Steps[Outputs]:
+    session = callee._session
     sent = request.document["inputs"] = to_values(inputs, "inputs")
     reply = yield request if fetch and out is None else _directed(request, fetch, out)
     outputs = Outputs(_delivered(session, reply["outputs"], inputs, out))
+    if "record" in reply and isinstance(callee, Instance):
+        outputs.record = Record(callee, reply["record"])
     if "mutated" in reply:
         outputs.mutated = [from_value(session, value) for value in reply["mutated"]]
         for original, value in zip(sent, outputs.mutated, strict=True):
@@ -189,6 +199,15 @@ def _backward(
 ) -> Steps[list[Any]]:
     reply = yield _directed(request, fetch, out)
     return _delivered(session, reply["grads"], given, out)
+
+
+def _asking(out_grads: Tensors, is_train: bool, wanted: Iterable[int] | None) -> dict[str, Any]:
+    """What both kinds of backward send."""
+    return {
+        "out_grads": to_values(out_grads, "out_grads", optional=True),
+        "is_train": bool(is_train),
+        "wanted": None if wanted is None else list(map(operator.index, wanted)),
+    }
 
 
 def _directed(request: Request, fetch: bool, out: Tensors | None) -> Request:

@@ -8,7 +8,7 @@ from opserve.core import calls
 from opserve.core.devices import CPU
 from opserve.core.errors import OperatorError
 from opserve.core.tensors import Spec, Storage, spec_of
-from opserve_client.errors import UnprocessableError
+from opserve_client.errors import ConflictError, UnprocessableError
 from opserve_client.sparse import Csr, RowSparse
 
 X = np.array([1, 2, 3], "float32")
@@ -156,6 +156,15 @@ def test_a_state_lasts_until_it_is_closed_and_is_destroyed_once(raw, either_devi
     assert log.read_text() == created + "destroyed\n"
     with pytest.raises(OperatorError, match="its state has been destroyed"):
         instance.forward(stored(device, X))
+
+
+def test_only_the_latest_record_of_a_state_is_good(raw):
+    instance = calls.Instance(raw("recall"), CPU, [spec_of(X)])
+    first, second = (instance.recorded_forward(stored(CPU, x))[1] for x in (X, 2 * X))
+    with pytest.raises(ConflictError, match="a state that the server cannot look into"):
+        instance.backward([X], first)
+    assert_array_equal(instance.backward([np.ones_like(X)], second)[0], 4 * X)
+    instance.close()
 
 
 def test_a_call_without_an_instance_destroys_its_state_even_if_it_fails(raw, tmp_path):

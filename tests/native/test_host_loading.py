@@ -130,7 +130,8 @@ def test_siblings_are_found_through_origin(compile_raw, tmp_path, folder, name, 
     with pytest.raises(LibraryError, match=f"lib{name}.so: cannot open shared object file"):
         load(path)
     shutil.move(sibling, deps)
-    assert answer(load(path)) == 7
+    assert answer(library := load(path)) == 7
+    assert library.siblings == ((str(deps / sibling.name),) if folder == "plain" else ())
 
 
 def test_the_host_is_imported_only_when_it_is_needed():

@@ -63,6 +63,7 @@ def _setting(flag: str, kind: Any, text: str, name: str = "", **options: Any) ->
 @_setting("--backend", click.Choice(["auto", "onnx", "none"]), "What speeds up inference.")
 @_setting("--library", _FILE, "A library to load at the start.", "libraries", multiple=True)
 @_setting("--library-dir", _FOLDER, "A folder to load from.", "library_dirs", multiple=True)
+@_setting("--reload", bool, "Load a library again when its file is edited.", is_flag=True)
 @_setting("--shared-memory", bool, "Whether callers on this machine get it.", metavar="yes|no")
 @_setting("--call-timeout", _positive_seconds, "How long a call may run. Its worker is replaced.")
 @_setting("--handle-ttl", _seconds, "Idle time until a handle expires; 0 is never.")

@@ -4,7 +4,7 @@ Tensors given here are on the device already. Results may share memory with the 
 an operator's state, so a caller that keeps one copies it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -12,7 +12,19 @@ from opserve.core import checks
 from opserve.core.context import Context
 from opserve.core.devices import Device
 from opserve.core.operator import Form, Inferred, Kernel
-from opserve.core.tensors import DENSE, Spec, Storage, Tensor, copy, spec_of, to_dense
+from opserve.core.overwrites import Guarded
+from opserve.core.tensors import (
+    DENSE,
+    Spec,
+    Storage,
+    Tensor,
+    copy,
+    is_known,
+    spec_of,
+    to_dense,
+    zeros,
+)
+from opserve_client._names import count
 from opserve_client.errors import ConflictError, UnprocessableError
 
 
@@ -50,12 +62,13 @@ def forward(
 def backward(
     form: Form,
     device: Device,
-    out_grads: Sequence[Tensor],
+    out_grads: Sequence[Tensor | None],
     inputs: Sequence[Storage],
     outputs: Sequence[Tensor] | None = None,
     *,
     is_train: bool = True,
     seed: int | None = None,
+    wanted: Collection[int] | None = None,
 ) -> list[Tensor | None]:
     """One backward. Forward runs again if backward needs something that was not given."""
     _check_backward(form)
@@ -66,6 +79,7 @@ def backward(
     stateful = form.operator.info.stateful
     ctx = Context(device, is_train, seed)
     ctx._versions = [storage.version for storage in inputs]
+    ctx._wanted = _names_of(form, wanted)
     with closing(create(form, ctx, specs.inputs, {})) as kernel:
         if stateful or (outputs is None and form.kept_outputs):
             outputs = run_forward(form, kernel, ctx, inputs, specs)
@@ -74,7 +88,7 @@ def backward(
         if outputs is not None:
             specs = specs._replace(outputs=tuple(map(spec_of, outputs)))
         tensors = [storage.tensor for storage in inputs]
-        out_grads = _fit_out_grads(form, out_grads, specs.outputs)
+        out_grads = _fit_out_grads(form, device, out_grads, specs.outputs)
         rerun = Record(ctx, specs, tensors, outputs or [None] * len(form.outputs))
         try:
             grads = run_backward(form, kernel, rerun, out_grads, is_train)
@@ -85,7 +99,7 @@ def backward(
                 f"{form.name} draws random numbers, so its backward needs the seed of its "
                 "forward: give both calls the same seed, or use an instance"
             )
-        return [g if g is None or not stateful else copy(g) for g in grads]
+        return [g if g is None or not stateful else copy(g) for g in _only(wanted, grads)]
 
 
 class Record(NamedTuple):
@@ -122,31 +136,57 @@ class Instance:
         return self.form.infer(tuple(given))
 
     def forward(self, inputs: Sequence[Storage], *, is_train: bool = False) -> list[Tensor]:
-        form, specs = self.form, self.infer(inputs)
-        if is_train or form.operator.info.stateful:
-            # The record, `ctx.saved` or the state may keep these, and the caller may rewrite them.
-            inputs = [x if i in form.mutated else x.copy() for i, x in enumerate(inputs)]
         ctx = Context(self._device, is_train, self._seed, self._turn)
-        outputs = run_forward(form, self._kernel, ctx, inputs, specs)
-        self._turn += 1
-        if is_train:
-            kept = [copy(y) if i in form.kept_outputs else y for i, y in enumerate(outputs)]
-            self._record = record(form, ctx, specs, inputs, kept)
+        outputs, kept = self._forward(ctx, inputs)
+        self._record = kept or self._record
         return outputs
 
-    def backward(self, out_grads: Sequence[Tensor]) -> list[Tensor | None]:
-        """The gradients of the last training forward."""
-        last = self.record()
-        out_grads = _fit_out_grads(self.form, out_grads, last.specs.outputs)
-        return run_backward(self.form, self._kernel, last, out_grads, is_train=True)
+    def recorded_forward(
+        self, inputs: Sequence[Storage], *, is_train: bool = False
+    ) -> tuple[list[Tensor], Record]:
+        """A forward whose record goes to the caller, who may make others before its backward."""
+        ctx = Context(self._device, is_train, self._seed, self._turn)
+        ctx._recorded = True
+        outputs, kept = self._forward(ctx, inputs)
+        assert kept is not None
+        self._record = None
+        return outputs, kept
 
-    def record(self) -> Record:
+    def backward(
+        self,
+        out_grads: Sequence[Tensor | None],
+        record: Record | None = None,
+        wanted: Collection[int] | None = None,
+        is_train: bool = True,
+    ) -> list[Tensor | None]:
+        """The gradients of a record, or else of the last training forward."""
+        form, record = self.form, self.record(record)
+        out_grads = _fit_out_grads(form, self._device, out_grads, record.specs.outputs)
+        record.ctx._wanted = _names_of(form, wanted)
+        return _only(wanted, run_backward(form, self._kernel, record, out_grads, is_train))
+
+    def record(self, given: Record | None = None) -> Record:
         _check_backward(self.form)
-        if self._record is None:
+        if (record := given or self._record) is None:
             raise ConflictError(
-                f"{self.form.name}: backward needs a forward with is_train=true before it"
+                f"{self.form.name}: backward needs a forward with is_train=true before it, "
+                "or the record that a forward returned"
             )
-        return self._record
+        return record
+
+    def _forward(
+        self, ctx: Context, inputs: Sequence[Storage]
+    ) -> tuple[list[Tensor], Record | None]:
+        form, specs, keeps = self.form, self.infer(inputs), ctx.is_train or ctx._recorded
+        if keeps or form.operator.info.stateful:
+            # The record, `ctx.saved` or the state may keep these, and the caller may rewrite them.
+            inputs = [x if i in form.mutated else x.copy() for i, x in enumerate(inputs)]
+        outputs = run_forward(form, self._kernel, ctx, inputs, specs)
+        self._turn += 1
+        if not keeps:
+            return outputs, None
+        kept = [copy(y) if i in form.kept_outputs else y for i, y in enumerate(outputs)]
+        return outputs, record(form, ctx, specs, inputs, kept)
 
     def close(self) -> None:
         """Run the destructor, unless it has run."""
@@ -157,7 +197,8 @@ class Instance:
 
 def create(form: Form, ctx: Context, inputs: Sequence[Spec], init: Mapping[str, Tensor]) -> Kernel:
     checks.check_device(form, ctx._device)
-    return form.create(ctx, inputs, init)
+    kernel = form.create(ctx, inputs, init)
+    return Guarded(form.name, kernel) if form.operator.info.stateful else kernel
 
 
 def run_forward(
@@ -203,12 +244,34 @@ def _check_backward(form: Form) -> None:
         raise UnprocessableError(f"{form.name} has no backward")
 
 
+def _names_of(form: Form, positions: Collection[int] | None) -> set[str] | None:
+    if positions is None:
+        return None
+    if beyond := [position for position in positions if position >= len(form.inputs)]:
+        raise UnprocessableError(
+            f"{form.name} has {count(len(form.inputs), 'input')}, counted from 0, so the gradient "
+            f"of input {beyond[0]} cannot be wanted"
+        )
+    return {form.inputs[position] for position in positions}
+
+
+def _only(wanted: Collection[int] | None, grads: list[Tensor | None]) -> list[Tensor | None]:
+    return grads if wanted is None else [g if i in wanted else None for i, g in enumerate(grads)]
+
+
 def _fit_out_grads(
-    form: Form, out_grads: Sequence[Tensor], outputs: Sequence[Spec]
+    form: Form, device: Device, out_grads: Sequence[Tensor | None], outputs: Sequence[Spec]
 ) -> list[Tensor]:
-    given = [spec_of(grad)._replace(stype=None) for grad in out_grads]
+    """None, for an output that was not used, becomes zeros."""
+    given = [Spec() if grad is None else spec_of(grad)._replace(stype=None) for grad in out_grads]
     checks.check_given(form, "output gradient", form.outputs, outputs, given)
-    return [
-        to_dense(grad) if spec.stype == DENSE else grad
-        for grad, spec in zip(out_grads, outputs, strict=True)
-    ]
+    fitted = []
+    for name, grad, spec in zip(form.outputs, out_grads, outputs, strict=True):
+        if grad is None and (spec.dtype is None or not is_known(spec.shape)):
+            raise UnprocessableError(
+                f"{form.name}: the shape of {name} depends on the data, so a gradient of null "
+                "for it needs `outputs`"
+            )
+        grad = zeros(device.xp, spec) if grad is None else grad
+        fitted.append(to_dense(grad) if spec.stype == DENSE else grad)
+    return fitted

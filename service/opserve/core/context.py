@@ -27,6 +27,7 @@ class Context:
         self._versions: Sequence[int] = ()  # of the forward's inputs, where they are known
         self._specs: tuple[Sequence[Spec], Sequence[Spec]] = ((), ())  # inputs, outputs
         self._wanted: Container[str] | None = None
+        self._recorded = False  # whether other calls may come between its forward and backward
         self._replay: Callable[[], object] | None = None  # runs a forward that has not run here
         self._saved = SimpleNamespace()
         self._entropy = seed

@@ -64,6 +64,9 @@ class Inferred(NamedTuple):
 class Kernel(ABC):
     """A form, ready to run on one device. Failures are raised as `OperatorError`."""
 
+    state: object = None
+    """The author's object, if the operator is stateful and written in Python."""
+
     @abstractmethod
     def forward(
         self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]

@@ -143,11 +143,12 @@ next_version = itertools.count(1).__next__
 class Storage:
     """A tensor with a version that every write raises."""
 
-    __slots__ = ("serial", "tensor", "version")
+    __slots__ = ("edits", "serial", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.serial = self.version = next_version()
+        self.edits = 0  # changes in place, which whoever kept the tensor also sees
 
     def copy(self) -> "Storage":
         return Storage(map_parts(lambda array: _filled(array, array), self.tensor))
@@ -155,6 +156,7 @@ class Storage:
     def touch(self) -> None:
         """Note that an operator changed the tensor in place."""
         self.version = next_version()
+        self.edits += 1
 
     def write(self, value: Tensor) -> None:
         """Take a copy of `value`, which is on the same device, in this dtype and storage.
@@ -165,4 +167,4 @@ class Storage:
             self.tensor = copy(cast(to_sparse(value, self.tensor.stype), self.tensor.dtype))
         else:
             self.tensor = _filled(self.tensor, to_dense(value))
-        self.touch()
+        self.version = next_version()

@@ -19,6 +19,7 @@ from opserve.gateway.routes import (
     handles,
     libraries,
     operators,
+    records,
     server,
     symbols,
     transports,
@@ -33,7 +34,7 @@ from opserve_client.errors import DeadlineError, UnavailableError
 
 _log = logging.getLogger(__name__)
 
-_MODULES = (operators, executors, arrays, symbols, handles, libraries, server, transports)
+_MODULES = (operators, executors, arrays, records, symbols, handles, libraries, server, transports)
 _STATELESS = frozenset({"forward", "backward"})
 _REPEATABLE = _STATELESS | {
     f"{kind}_{step}" for kind in ("instance", "executor") for step in _STATELESS

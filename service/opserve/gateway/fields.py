@@ -45,6 +45,11 @@ Attrs: TypeAlias = Annotated[
 ]
 Device: TypeAlias = Annotated[str, Field(description="`cpu`, `gpu` or `gpu:N`", examples=["cpu"])]
 
+Recording: TypeAlias = Annotated[
+    bool, Field(description="Return a record, which owns what this forward keeps for backward")
+]
+RecordHandle: TypeAlias = Annotated[str, Field(description="The handle of a forward's record")]
+
 Data = TypeAliasType("Data", 'bool | float | Literal["NaN", "Infinity", "-Infinity"] | list[Data]')
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from opserve.core.devices import Device
+from opserve.core.overwrites import OVERWRITTEN
 from opserve.core.tensors import Spec, Storage, Tensor, cast, copy, spec_of, zeros
 from opserve.graph.onnx import runtime
 from opserve.graph.plan import Plan, Task
@@ -35,6 +36,13 @@ class Site:
 
     def device_of(self, task: Task) -> Device:
         return self.groups.get(task.step.node.attrs.get("__ctx_group__", ""), self.default)
+
+
+class GraphRecord(NamedTuple):
+    """What a forward left for its backward, in the hands of the caller."""
+
+    tape: Tape
+    edits: Mapping[str, int]  # of each argument, whose tensor the tape may share
 
 
 class Executor:
@@ -100,24 +108,27 @@ class Executor:
         ]
 
     def forward(self, is_train: bool = False) -> None:
-        self._tape, self._monitored = None, []  # first, or two passes' values would be held
-        watch = self._watch if self.monitor else None
-        fusion = None if is_train or watch else self.fusion
-        route = fusion.route if fusion else None
-        results, self._tape = self.runner.forward(self._variables, is_train, watch, route)
-        for output, result in zip(self.outputs, results, strict=True):
-            output.write(result)
+        self._tape = self._forward(is_train, recorded=False)
 
-    def backward(self, head_grads: Sequence[Tensor | None] = (), is_train: bool = True) -> None:
+    def recorded_forward(self, is_train: bool = False) -> GraphRecord:
+        """A forward whose record goes to the caller, who may make others before its backward."""
+        tape = self._forward(is_train, recorded=True)
+        arguments = (name for name in self.graph.arguments if name in self.arrays)
+        return GraphRecord(tape, {name: self.arrays[name].edits for name in arguments})
+
+    def backward(
+        self,
+        head_grads: Sequence[Tensor | None] = (),
+        is_train: bool = True,
+        record: GraphRecord | None = None,
+    ) -> None:
         """Heads past the end of `head_grads` must be losses. None is a gradient of zero."""
         if not self.grads:
             raise ConflictError("the executor has no gradients; bind it with a grad_req")
-        head_grads = self._fit(head_grads)
-        if self._tape is None:
-            raise ConflictError("backward needs a forward before it")
+        head_grads, tape = self._fit(head_grads), self._tape_of(record)
         self._monitored = []
         watch = self._watch if self.monitor else None
-        totals = self.runner.backward(self._tape, head_grads, is_train, watch)
+        totals = self.runner.backward(tape, head_grads, is_train, watch)
         for name in self.graph.aux:
             if name in self.arrays:
                 self.arrays[name].touch()  # a CustomOp may change them in its backward too
@@ -138,6 +149,31 @@ class Executor:
     def close(self) -> None:
         self._tape = self._fusion = None
         self.runner.close()
+
+    def _forward(self, is_train: bool, recorded: bool) -> Tape:
+        self._tape, self._monitored = None, []  # first, or two passes' values would be held
+        watch = self._watch if self.monitor else None
+        fusion = None if is_train or watch else self.fusion
+        route = fusion.route if fusion else None
+        results, tape = self.runner.forward(self._variables, is_train, watch, route, recorded)
+        for output, result in zip(self.outputs, results, strict=True):
+            output.write(result)
+        return tape
+
+    def _tape_of(self, record: GraphRecord | None) -> Tape:
+        if record is None:
+            if self._tape is None:
+                raise ConflictError(
+                    "backward needs a forward before it, or the record that a forward returned"
+                )
+            return self._tape
+        if edited := [name for name, n in record.edits.items() if self.arrays[name].edits != n]:
+            raise ConflictError(
+                f"the record is out of date: an operator has since changed {listing(edited)} in "
+                "place; run backward first",
+                OVERWRITTEN,
+            )
+        return record.tape
 
     def _fit(self, given: Sequence[Tensor | None]) -> list[Tensor | None]:
         heads, names = self.graph.heads, self.graph.names

@@ -53,6 +53,7 @@ class Runner:
         is_train: bool,
         monitor: Monitor | None = None,
         route: Route | None = None,
+        recorded: bool = False,
     ) -> tuple[list[Tensor], Tape]:
         """The heads, which may share memory with the variables, and what backward will need."""
         values, tape = dict(variables), {}
@@ -63,7 +64,7 @@ class Runner:
                         del values[value]
                     continue
                 for position, task in tasks:
-                    record = self._forward(position, task, values, is_train, monitor)
+                    record = self._forward(position, task, values, is_train, monitor, recorded)
                     if record is not None:
                         tape[position] = record
                     for value in task.frees:
@@ -105,6 +106,7 @@ class Runner:
         values: dict[int, Storage],
         is_train: bool,
         monitor: Monitor | None,
+        recorded: bool,
     ) -> Record | None:
         form, device = task.step.form, self.devices[position]
         inputs = [_UNREAD if value is None else values[value] for value in task.reads]
@@ -117,7 +119,7 @@ class Runner:
             monitor(task, "inputs", [storage.tensor for storage in inputs], device)
         # Whatever the route, a node draws the same numbers.
         ctx = Context(device, is_train, self._seed, self._turn + position + 1)
-        ctx._wanted = task.wanted
+        ctx._wanted, ctx._recorded = task.wanted, recorded
         outputs = calls.run_forward(form, self._kernels[position], ctx, inputs, task.specs)
         if form.operator.info.stateful:
             outputs = list(map(copy, outputs))  # they may be its state, which it will change

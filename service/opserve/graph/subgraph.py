@@ -100,7 +100,9 @@ class HostKernel(Kernel):
         variables = dict(zip(self._graph.variables.values(), map(Storage, inputs), strict=True))
         for storage, version in zip(variables.values(), ctx._versions, strict=False):
             storage.version = version  # a native operator may cache on it
-        outputs, ctx._saved.tape = self._runner.forward(variables, ctx.is_train)
+        outputs, ctx._saved.tape = self._runner.forward(
+            variables, ctx.is_train, recorded=ctx._recorded
+        )
         return outputs
 
     def backward(

@@ -40,7 +40,7 @@ def load(snapshot: Snapshot) -> Library:
         library = library_of(
             snapshot.name, snapshot.digest, [module], registered.operators.values()
         )
-        return replace(library, warnings=tuple(registered.warnings))
+        return replace(library, warnings=tuple(registered.warnings), siblings=_siblings.files())
     except LibraryError:
         raise
     except BaseException as error:  # a script may call `sys.exit`
@@ -101,12 +101,20 @@ class _SiblingFinder:
         siblings. Libraries loaded before keep the modules that they have.
         """
         self._folders = [*dict.fromkeys(folders + self._folders)]
-        for name in [name for name in sys.modules if name.partition(".")[0] in self._found]:
+        for name in self._imported():
             del sys.modules[name]
         self._found.clear()
         importlib.invalidate_caches()
         if self not in sys.meta_path:
             sys.meta_path.append(self)
+
+    def files(self) -> tuple[str, ...]:
+        """Of the siblings that have been imported since `enter`."""
+        files = (vars(sys.modules[name]).get("__file__") for name in self._imported())
+        return tuple(filter(None, files))
+
+    def _imported(self) -> list[str]:
+        return [name for name in sys.modules if name.partition(".")[0] in self._found]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

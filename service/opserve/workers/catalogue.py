@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
 
 from opserve.core.errors import LibraryError
 from opserve.core.operator import OperatorInfo
 from opserve.core.registry import LibraryInfo, Registry
 from opserve.libraries import STANDARD, Snapshot
+from opserve.libraries.snapshot import digests
 from opserve.workers.ledger import Ledger
 from opserve.workers.pool import Pool
 from opserve.workers.process import Process
@@ -36,7 +39,7 @@ class Catalogue:
         """`snapshots` is kept up to date here, and replayed into each new worker process."""
         self.libraries: dict[str, LibraryInfo] = {}
         self.operators: Registry[OperatorInfo] = Registry()
-        self._pool, self._ledger, self._snapshots = pool, ledger, snapshots
+        self._pool, self._ledger, self.snapshots = pool, ledger, snapshots
         self._spawn_scratch, self._load_seconds = spawn_scratch, load_seconds
         self.edition = 0  # rises with each change
         self._changing = asyncio.Lock()
@@ -44,23 +47,33 @@ class Catalogue:
     async def start(self) -> None:
         self._list((await self._pool.workers[0].call("describe_standard", {})).value)
 
-    async def load(self, snapshot: Snapshot, *, trial: bool = True) -> LibraryInfo:
-        """`trial` first loads it in a process of its own, so that a crash costs no handles."""
+    async def load(
+        self, snapshot: Snapshot, *, trial: bool = True, over: Snapshot | None = None
+    ) -> LibraryInfo:
+        """`trial` first loads it in a process of its own, so that a crash costs no handles.
+
+        If `over` is given, that must be what it replaces.
+        """
         if snapshot.name == STANDARD:
             raise ConflictError(f"the name {STANDARD!r} belongs to the built-in library")
         async with self._changing:
+            if over not in (None, self.snapshots.get(snapshot.name)):
+                raise ConflictError("it was unloaded or replaced in the meantime")
             loaded = self.libraries.get(snapshot.name)
             if loaded is not None and loaded.digest == snapshot.digest:
                 return loaded
             try:
                 if trial:
-                    self.operators.check(await self._try(snapshot))
+                    self.operators.check(info := await self._try(snapshot))
+                    snapshot = await _with_siblings(snapshot, info)
                 info = await self._stage(snapshot)
             except WorkerCrashedError as error:
                 raise LibraryError(f"{snapshot.path.name} failed to load: {error}") from None
             except DeadlineError as error:
                 raise DeadlineError(f"{snapshot.path.name} failed to load: {error}") from None
-            self._snapshots[snapshot.name] = snapshot
+            self.snapshots[snapshot.name] = (
+                snapshot if trial else await _with_siblings(snapshot, info)
+            )
             await self._publish()
             self._list(info)
         _log.info("loaded %r with %s", info.name, count(len(info.ops), "operator"))
@@ -80,7 +93,7 @@ class Catalogue:
                     f"library {quote(name)} is in use by {count(users, 'handle')}; destroy "
                     "its instances and executors first"
                 )
-            del self.libraries[name], self._snapshots[name]
+            del self.libraries[name], self.snapshots[name]
             self.operators.remove(name)
             self.edition += 1
             await self._publish()
@@ -110,11 +123,13 @@ class Catalogue:
         # With the snapshots, since a worker may have been replaced after it staged one. A worker
         # that is down, or dies here, gets them when it is replaced.
         with contextlib.suppress(OpServeError):
-            await self._pool.broadcast(
-                "serve_libraries", {"snapshots": [*self._snapshots.values()]}
-            )
+            await self._pool.broadcast("serve_libraries", {"snapshots": [*self.snapshots.values()]})
 
     def _list(self, info: LibraryInfo) -> None:
         self.libraries[info.name] = info
         self.operators.add(info)
         self.edition += 1
+
+
+async def _with_siblings(snapshot: Snapshot, info: LibraryInfo) -> Snapshot:
+    return replace(snapshot, siblings=await asyncio.to_thread(digests, map(Path, info.siblings)))

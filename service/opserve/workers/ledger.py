@@ -70,7 +70,7 @@ class Ledger:
             raise self._why_not(owner, workers)
         found = "array" if owner != handle and entry.kind == "executor" else entry.kind
         if kind not in (None, found) or (owner != handle and entry.kind != "executor"):
-            raise NotFoundError(f"handle {short(handle)} is an {found}, not an {kind}")
+            raise NotFoundError(f"handle {short(handle)} is {_a(found)}, not {_a(kind or 'array')}")
         return entry
 
     def live(self, handles: Iterable[str]) -> list[Entry]:
@@ -143,3 +143,7 @@ class Ledger:
             if index < len(workers) and generation < workers[index].generation:
                 return HandleGoneError(f"{name} is lost: its worker died", "handle_lost")
         return NotFoundError(f"{name} is unknown")
+
+
+def _a(kind: str) -> str:
+    return f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from opserve.core.tensors import Tensor
 from opserve_client.errors import ConflictError
 
-Kind: TypeAlias = Literal["array", "instance", "executor"]
+Kind: TypeAlias = Literal["array", "instance", "executor", "record"]
 Document: TypeAlias = dict[str, Any]
 
 

@@ -11,6 +11,7 @@ from opserve.workers.dispatcher import Dispatcher
 from opserve.workers.ledger import Ledger
 from opserve.workers.pool import Pool
 from opserve.workers.process import Process
+from opserve.workers.reloading import reload_edits
 from opserve.workers.segments import Segment, Segments
 from opserve.workers.settings import Config, Settings
 from opserve.workers.worker import LocalWorker, load_seconds
@@ -46,19 +47,21 @@ class Service:
         )
         self.started = asyncio.Event()
         self.draining = False
-        self._sweeper: asyncio.Task[None] | None = None
+        self._routines: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await self.pool.start()
         await self.catalogue.start()
         for path in self.settings.libraries:
             await self.catalogue.load(Snapshot.read(path), trial=False)
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._routines.append(asyncio.create_task(self._sweep()))
+        if self.settings.reload:
+            self._routines.append(asyncio.create_task(reload_edits(self.catalogue)))
         self.started.set()
 
     async def stop(self) -> None:
-        if self._sweeper is not None:
-            self._sweeper.cancel()
+        for routine in self._routines:
+            routine.cancel()
         await asyncio.gather(*self.dispatcher.chores)
         await self.pool.stop()
 

@@ -33,6 +33,7 @@ class Settings:
     backend: str = "auto"
     libraries: tuple[Path, ...] = ()
     library_dirs: tuple[Path, ...] = ()
+    reload: bool = False
     limits: Limits = field(default_factory=Limits)
     shared_memory: bool = True
     drain_period: float = 0

@@ -89,13 +89,13 @@ class DeclaredForm(Form):
         if init or constructor:
             init = self._complete(init)
         if state is None:
-            return DeclaredKernel(self, ctx._device.kind, ())
+            return DeclaredKernel(self, ctx._device.kind, None)
         arguments, keywords = [], {}
         if constructor:
             sources = (None, None, None, *self.infer(tuple(inputs)), {"ctx": ctx}, init)
             arguments, keywords = constructor.arguments(sources), constructor.keywords
         try:
-            return DeclaredKernel(self, ctx._device.kind, (state(*arguments, **keywords),))
+            return DeclaredKernel(self, ctx._device.kind, state(*arguments, **keywords))
         except BaseException as error:
             raise _failure(self.name, self.forwards[ctx._device.kind].hook, error) from error
 
@@ -115,9 +115,8 @@ class DeclaredForm(Form):
 
 
 class DeclaredKernel(Kernel):
-    def __init__(self, form: DeclaredForm, kind: str, state: tuple[Any, ...]) -> None:
-        self._form, self._kind = form, kind
-        self._state = state  # the `self` of a class's methods, or nothing
+    def __init__(self, form: DeclaredForm, kind: str, state: object) -> None:
+        self._form, self._kind, self.state = form, kind, state
 
     def forward(
         self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]
@@ -141,14 +140,13 @@ class DeclaredKernel(Kernel):
         return self._run(form.backwards[self._kind], sources, form.input_layout)
 
     def close(self) -> None:
-        states, self._state = self._state, ()
-        for state in states:
-            if hasattr(state, "close"):
-                try:
-                    state.close()
-                except BaseException as error:
-                    hook = self._form.forwards[self._kind].hook
-                    raise _failure(self._form.name, hook, error) from error
+        state, self.state = self.state, None
+        if state is not None and hasattr(state, "close"):
+            try:
+                state.close()
+            except BaseException as error:
+                hook = self._form.forwards[self._kind].hook
+                raise _failure(self._form.name, hook, error) from error
 
     def _present(self, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The inputs as the author declared them: dense unless said, and safe from writes."""
@@ -164,11 +162,9 @@ class DeclaredKernel(Kernel):
         return result
 
     def _run(self, bound: BoundHook, sources: Sequence[Any], layout: Layout) -> Sequence[Any]:
-        function = bound.hook.function
+        function, owner = bound.hook.function, () if self.state is None else (self.state,)
         try:
-            return layout.collect(
-                function(*self._state, *bound.arguments(sources), **bound.keywords)
-            )
+            return layout.collect(function(*owner, *bound.arguments(sources), **bound.keywords))
         except OperatorError:  # from the forward that a backward ran again
             raise
         except BaseException as error:  # even `sys.exit` costs only this call

@@ -77,7 +77,7 @@ class _Kernel(Kernel):
         self._mutated = form.mutated
         self._blame = form.operator.filename, f"{form.name} failed: "
         with authors_code(*self._blame):
-            self._state = form.operator.state(graph, dict(form.attrs))
+            self.state = form.operator.state(graph, dict(form.attrs))
 
     def forward(
         self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]
@@ -96,14 +96,14 @@ class _Kernel(Kernel):
         return self._run("backward", ctx, *lists)
 
     def close(self) -> None:
-        state, self._state = self._state, None
+        state, self.state = self.state, None
         if hasattr(state, "close"):
             with authors_code(*self._blame):
                 state.close()
 
     def _run(self, method: str, *arguments: Any) -> Sequence[Any]:
         with authors_code(*self._blame):
-            results = getattr(self._state, method)(*arguments)
+            results = getattr(self.state, method)(*arguments)
             if not isinstance(results, (list, tuple)):
                 raise TypeError(f"{method} must return a list, not {type(results).__name__}")
             return results

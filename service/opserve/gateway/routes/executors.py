@@ -11,6 +11,8 @@ from opserve.gateway.fields import (
     Device,
     Handle,
     PartialShape,
+    RecordHandle,
+    Recording,
     Result,
     Seed,
     SymbolJson,
@@ -18,6 +20,7 @@ from opserve.gateway.fields import (
     Value,
     by_name_or_position,
 )
+from opserve.gateway.routes.records import named_record
 from opserve.gateway.routes.symbols import GivenSpecs
 from opserve.gateway.routing import Call, CallParameter, new_router
 from opserve.workers.messages import Document, refs_in
@@ -58,12 +61,15 @@ class Reshape(Body):
 class ExecutorForward(Body):
     inputs: dict[str, Value] = Field(default_factory=dict, description="Copied into variables")
     is_train: bool = False
+    record: Recording = False
     fetch: bool = True
 
 
 class ExecutorBackward(Body):
     out_grads: list[Value | None] | None = Field(None, description="Losses need none")
     is_train: bool = True
+    record: RecordHandle | None = None
+    wanted: list[str] | None = Field(None, description="The gradients to give; all if left out")
     fetch: bool = True
 
 
@@ -99,6 +105,7 @@ class Monitored(BaseModel):
 
 class ExecutorOutputs(BaseModel):
     outputs: list[Result]
+    record: RecordHandle | None = None
     monitored: list[Monitored] = Field(default_factory=list)
 
 
@@ -121,7 +128,7 @@ class Optimized(BaseModel):
 
 @router.post("/executors/{handle}/forward", response_model=ExecutorOutputs)
 async def executor_forward(call: CallParameter, handle: str, body: ExecutorForward) -> Any:
-    return await _on(call, handle, "executor_forward", vars(body))
+    return await _on(call, handle, "executor_forward", vars(body), creates=body.record)
 
 
 @router.post("/executors/{handle}/backward", response_model=ExecutorGrads)
@@ -186,7 +193,8 @@ async def _on(
     dispatcher = call.service.dispatcher
     executor = dispatcher.find(handle, "executor")
     arguments = arguments | {"handle": handle}
-    return await call.dispatch(method, arguments, on=executor, creates=creates)
+    beside = named_record(call, arguments)
+    return await call.dispatch(method, arguments, on=executor, beside=beside, creates=creates)
 
 
 async def _bind(call: Call, method: str, arguments: Document) -> Any:

@@ -100,7 +100,8 @@ async def describe_operator(call: CallParameter, op: str) -> Document:
 
 
 def _describe_library(info: LibraryInfo) -> Document:
-    return vars(info) | {"ops": [operator.name for operator in info.ops]}
+    shown = {key: getattr(info, key) for key in Library.model_fields}
+    return shown | {"ops": [operator.name for operator in info.ops]}
 
 
 def _describe(info: OperatorInfo, library: str) -> Document:

@@ -1,6 +1,6 @@
 """Calling an operator, directly or through an instance."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -11,6 +11,8 @@ from opserve.gateway.fields import (
     DType,
     Handle,
     PartialShape,
+    RecordHandle,
+    Recording,
     Result,
     Seed,
     Spec,
@@ -18,6 +20,7 @@ from opserve.gateway.fields import (
     Tensor,
     Value,
 )
+from opserve.gateway.routes.records import named_record
 from opserve.gateway.routing import Call, CallParameter, new_router
 from opserve.workers.messages import Document
 
@@ -58,10 +61,19 @@ class _Results(Body):
 class InstanceForward(_Results):
     inputs: list[Value]
     is_train: bool = False
+    record: Recording = False
 
 
-class InstanceBackward(_Results):
-    out_grads: list[Value]
+class _Backward(_Results):
+    out_grads: list[Value | None] = Field(description="Null for an output that was not used")
+    is_train: bool = True
+    wanted: list[Annotated[int, Field(ge=0)]] | None = Field(
+        None, description="The positions of the inputs whose gradients to give; all if left out"
+    )
+
+
+class InstanceBackward(_Backward):
+    record: RecordHandle | None = None
 
 
 class _Direct(_Results):
@@ -75,10 +87,8 @@ class Forward(_Direct):
     is_train: bool = False
 
 
-class Backward(_Direct):
-    out_grads: list[Value]
+class Backward(_Direct, _Backward):
     outputs: list[Value] | None = Field(None, description="May save running forward again")
-    is_train: bool = True
 
 
 class Inferred(BaseModel):
@@ -92,6 +102,10 @@ class Outputs(BaseModel):
         default_factory=list,
         description="One per input: the new value of an inline input that was changed, or null",
     )
+
+
+class InstanceOutputs(Outputs):
+    record: RecordHandle | None = None
 
 
 class Grads(BaseModel):
@@ -114,14 +128,14 @@ async def backward(call: CallParameter, op: str, body: Backward) -> Any:
     return await _run(call, "backward", _naming(call, op, body))
 
 
-@router.post("/instances/{handle}/forward", response_model=Outputs)
+@router.post("/instances/{handle}/forward", response_model=InstanceOutputs)
 async def instance_forward(call: CallParameter, handle: str, body: InstanceForward) -> Any:
     return await _run(call, "instance_forward", vars(body) | {"handle": handle})
 
 
 @router.post("/instances/{handle}/backward", response_model=Grads)
 async def instance_backward(call: CallParameter, handle: str, body: InstanceBackward) -> Any:
-    """The gradients of the instance's last training forward."""
+    """The gradients of a record, or else of the instance's last training forward."""
     return await _run(call, "instance_backward", vars(body) | {"handle": handle})
 
 
@@ -150,11 +164,12 @@ def _naming(call: Call, op: str, body: Body) -> Document:
 
 async def _run(call: Call, method: str, arguments: Document) -> Any:
     dispatcher = call.service.dispatcher
+    targets = [dispatcher.find(h, "array") for h in arguments["out"] or () if h is not None]
     return await call.dispatch(
         method,
         arguments,
         device=arguments.pop("device", None),
         on=dispatcher.find(arguments["handle"], "instance") if "handle" in arguments else None,
-        beside=[dispatcher.find(h, "array") for h in arguments["out"] or () if h is not None],
-        creates=not arguments["fetch"],
+        beside=targets + named_record(call, arguments),
+        creates=not arguments["fetch"] or arguments.get("record") is True,
     )

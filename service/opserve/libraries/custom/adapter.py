@@ -139,26 +139,27 @@ class CustomForm(Form):
 
 
 class CustomKernel(Kernel):
+    state: CustomOp
+
     def __init__(self, form: CustomForm, prop: CustomOpProp, op: CustomOp) -> None:
         if not callable(getattr(op, "forward", None)):
             raise TypeError(f"it must return a CustomOp, not {quote(op)}")
-        self._form, self._prop, self._op = form, prop, op
-        # The forward's own auxiliary states, not a record of them: a backward may update them.
-        self._states: Sequence[Tensor] = ()
+        self._form, self._prop, self.state = form, prop, op
 
     def forward(
         self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]
     ) -> Sequence[Tensor]:
         form, split = self._form, self._form.counts.arguments
-        self._states = inputs[split:]
+        # The auxiliary states themselves, not a copy: a backward may update them.
+        ctx._saved.aux = inputs[split:]
         with form.operator.running("forward", ctx):
             out_data = [*map(_allocate, form.outputs, specs)]
-            self._op.forward(
+            self.state.forward(
                 is_train=ctx.is_train,
                 req=["write"] * len(specs),
                 in_data=self._lend("in_data", inputs[:split]),
                 out_data=list(out_data),
-                aux=[*map(wrap, self._states)],
+                aux=[*map(wrap, ctx._saved.aux)],
             )
         return [array._tensor for array in out_data]
 
@@ -173,13 +174,13 @@ class CustomKernel(Kernel):
         names = form.inputs[:split]
         with form.operator.running("backward", ctx):
             in_grad = [*map(_allocate, names, (s._replace(stype=None) for s in ctx._specs[0]))]
-            self._op.backward(
+            self.state.backward(
                 req=["write" if ctx.needs_grad(name) else "null" for name in names],
                 out_grad=self._lend("out_grad", out_grads),
                 in_data=self._lend("in_data", inputs[:split]),
                 out_data=self._lend("out_data", outputs),
                 in_grad=list(in_grad),
-                aux=[*map(wrap, self._states)],
+                aux=[*map(wrap, ctx._saved.aux)],
             )
         grads = [
             g._tensor if ctx.needs_grad(n) else None for n, g in zip(names, in_grad, strict=True)
@@ -187,8 +188,8 @@ class CustomKernel(Kernel):
         return grads + [None] * form.counts.states
 
     def close(self) -> None:
-        watched = weakref.ref(self._op), weakref.ref(self._prop)
-        del self._op, self._prop, self._states
+        watched = weakref.ref(self.state), weakref.ref(self._prop)
+        del self.state, self._prop
         if any(reference() is not None for reference in watched):
             gc.collect()  # the file's objects refer to themselves
 

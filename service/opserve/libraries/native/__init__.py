@@ -3,13 +3,14 @@
 import ctypes
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from opserve.core.errors import LibraryError
 from opserve.core.registry import Library
 from opserve.libraries.native import backends, registration
 from opserve.libraries.native.extension import LOCK, Extension, NativeError
-from opserve.libraries.native.linking import link
+from opserve.libraries.native.linking import link, siblings
 from opserve.libraries.native.operator import NativeOperator
 from opserve.libraries.snapshot import Snapshot
 from opserve_client._names import quote
@@ -31,7 +32,9 @@ def load(snapshot: Snapshot) -> Library:
             if key not in _code:
                 _code[key] = link(snapshot.content, snapshot.path)
             if key not in _libraries:
-                _libraries[key] = _register(snapshot, Extension(_code[key]))
+                library = _register(snapshot, Extension(_code[key]))
+                linked = siblings(_code[key], snapshot.path.parent)
+                _libraries[key] = replace(library, siblings=linked)
         except (OSError, NativeError) as error:
             raise LibraryError(f"{snapshot.path.name} failed to load: {error}") from None
         return _libraries[key]

@@ -9,6 +9,18 @@ from opserve.libraries.native import elf
 
 _MFD_CLOEXEC = 1
 _MAX_LABEL = 200
+_RTLD_DI_LINKMAP = 2
+
+
+class _LinkMap(ctypes.Structure):
+    """The start of the loader's entry for a shared object. They are listed in order of loading."""
+
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("dynamic", ctypes.c_void_p),
+        ("next", ctypes.c_void_p),
+    )
 
 
 def link(image: bytes, path: Path) -> ctypes.CDLL:
@@ -34,6 +46,17 @@ def link(image: bytes, path: Path) -> ctypes.CDLL:
         if reason.startswith("cannot open shared object file") and Path("/proc/self").exists():
             reason = "it was built for another kind of processor"  # glibc calls that "not found"
         raise OSError(reason.replace(name, path.name)) from None
+
+
+def siblings(code: ctypes.CDLL, folder: Path) -> tuple[str, ...]:
+    """The shared objects under `folder` that have been loaded since `code`, and so for it."""
+    address, names = ctypes.c_void_p(), []
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(code._handle), _RTLD_DI_LINKMAP, ctypes.byref(address))
+    while address.value:
+        entry = _LinkMap.from_address(address.value)
+        names.append(os.path.normpath(os.fsdecode(entry.name)))
+        address.value = entry.next
+    return tuple(name for name in names if Path(name).is_relative_to(folder))
 
 
 def _memory_file(label: str) -> int:

@@ -1,6 +1,6 @@
 """Calls on symbols and executors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opserve.core.tensors import Shape, Spec, Storage
@@ -125,21 +125,39 @@ def reshape(
 
 
 def executor_forward(
-    state: State, handle: str, inputs: Mapping[str, Value], is_train: bool, fetch: bool
+    state: State,
+    handle: str,
+    inputs: Mapping[str, Value],
+    is_train: bool,
+    record: bool,
+    fetch: bool,
 ) -> Document:
-    executor = state.find(handle, Executor)
+    executor, recorded = state.find(handle, Executor), {}
+    if record:
+        state.memory.admit((), size := _peak_bytes(executor) + _argument_bytes(executor, inputs))
     executor.write({name: values.storage_of(state, v).tensor for name, v in inputs.items()})
-    executor.forward(is_train)
-    return executor_outputs(state, handle, fetch) | _monitored(executor)
+    if record:
+        recorded = state.keep_record(handle, executor.recorded_forward(is_train), size)
+    else:
+        executor.forward(is_train)
+    return executor_outputs(state, handle, fetch) | recorded | _monitored(executor)
 
 
 def executor_backward(
-    state: State, handle: str, out_grads: Sequence[Value | None], is_train: bool, fetch: bool
+    state: State,
+    handle: str,
+    out_grads: Sequence[Value | None],
+    is_train: bool,
+    record: str | None,
+    wanted: Sequence[str] | None,
+    fetch: bool,
 ) -> Document:
     executor = state.find(handle, Executor)
-    heads = [None if v is None else values.storage_of(state, v).tensor for v in out_grads]
-    executor.backward(heads, is_train)
-    grads = {name: _result(state, handle, grad, fetch) for name, grad in executor.grads.items()}
+    executor.graph.check_names(dict.fromkeys(wanted or ()), "wanted")
+    heads = values.tensors_of(state, out_grads)
+    executor.backward(heads, is_train, state.records.find(handle, record))
+    names = executor.grads if wanted is None else filter(executor.grads.__contains__, wanted)
+    grads = {name: _result(state, handle, executor.grads[name], fetch) for name in names}
     return {"grads": grads} | _monitored(executor)
 
 
@@ -207,8 +225,7 @@ def _storages(state: State, arrays: Arrays) -> Any:
 
 def _keep(state: State, executor: Executor) -> Document:
     graph = executor.graph
-    peak = max(executor.plan.live_bytes(), default=0)
-    handle = state.keep(executor, "executor", libraries=graph.libraries, besides=peak)
+    handle = state.keep(executor, "executor", "", graph.libraries, _peak_bytes(executor))
 
     def views(arrays: Mapping[str, Storage], names: Sequence[str]) -> Document:
         return {n: _result(state, handle, arrays[n], False) if n in arrays else None for n in names}
@@ -222,6 +239,15 @@ def _keep(state: State, executor: Executor) -> Document:
         "output_names": [graph.names[head] for head in graph.heads],
         **executor_outputs(state, handle),
     }
+
+
+def _peak_bytes(executor: Executor) -> int:
+    return max(executor.plan.live_bytes(), default=0)
+
+
+def _argument_bytes(executor: Executor, names: Iterable[str]) -> int:
+    variables = executor.graph.variables
+    return executor.plan.nbytes(variables[name] for name in names if name in variables)
 
 
 def _result(state: State, handle: str, array: Storage, fetch: bool) -> Any:

@@ -67,10 +67,11 @@ def backward(
     state: State,
     op: str,
     attrs: Attrs,
-    out_grads: Sequence[Value],
+    out_grads: Sequence[Value | None],
     inputs: Sequence[Value],
     outputs: Sequence[Value] | None,
     is_train: bool,
+    wanted: Sequence[int] | None,
     seed: int | None,
     fetch: bool,
     out: Names,
@@ -87,6 +88,7 @@ def backward(
         None if outputs is None else values.tensors_of(state, outputs),
         is_train=is_train,
         seed=seed,
+        wanted=wanted,
     )
     return {"grads": delivery(grads)}
 
@@ -112,24 +114,46 @@ def create_instance(
 
 
 def instance_forward(
-    state: State, handle: str, inputs: Sequence[Value], is_train: bool, fetch: bool, out: Names
+    state: State,
+    handle: str,
+    inputs: Sequence[Value],
+    is_train: bool,
+    record: bool,
+    fetch: bool,
+    out: Names,
 ) -> Document:
     instance = state.find(handle, Instance)
     form = instance.form
     storages = _storages(state, form, inputs)
     delivery = Delivery(state, form, fetch, out)
-    delivery.expect(form.outputs, instance.infer(storages).outputs)
-    outputs = instance.forward(storages, is_train=is_train)
-    return _forward_reply(state, form, delivery(outputs), inputs, storages)
+    specs = instance.infer(storages)
+    delivery.expect(form.outputs, specs.outputs)
+    if not record:
+        outputs = instance.forward(storages, is_train=is_train)
+        return _forward_reply(state, form, delivery(outputs), inputs, storages)
+    likely = [*specs.inputs, *specs.outputs]  # what `ctx.saved` holds cannot be known
+    state.memory.admit(likely)
+    outputs, kept = instance.recorded_forward(storages, is_train=is_train)
+    reply = _forward_reply(state, form, delivery(outputs), inputs, storages)
+    return reply | state.keep_record(handle, kept, sum(map(nbytes, likely)))
 
 
 def instance_backward(
-    state: State, handle: str, out_grads: Sequence[Value], fetch: bool, out: Names
+    state: State,
+    handle: str,
+    out_grads: Sequence[Value | None],
+    is_train: bool,
+    record: str | None,
+    wanted: Sequence[int] | None,
+    fetch: bool,
+    out: Names,
 ) -> Document:
     instance = state.find(handle, Instance)
+    kept = instance.record(state.records.find(handle, record))
     delivery = Delivery(state, instance.form, fetch, out)
-    delivery.expect(instance.form.inputs, instance.record().specs.inputs)
-    return {"grads": delivery(instance.backward(values.tensors_of(state, out_grads)))}
+    delivery.expect(instance.form.inputs, kept.specs.inputs)
+    grads = instance.backward(values.tensors_of(state, out_grads), kept, wanted, is_train)
+    return {"grads": delivery(grads)}
 
 
 def _storages(state: State, form: Form, inputs: Sequence[Value]) -> list[Storage]:

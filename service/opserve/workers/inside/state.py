@@ -15,6 +15,7 @@ from opserve.core.registry import Library, Registry
 from opserve.core.tensors import Storage
 from opserve.graph.executor import Executor
 from opserve.workers.inside.memory import Memory
+from opserve.workers.inside.records import Records
 from opserve.workers.messages import Created, Document, Kind, owner_of, short, view_handle
 from opserve.workers.segments import Mappings
 from opserve.workers.settings import Config
@@ -41,6 +42,7 @@ class State:
         self.staged: Library | None = None
         self._objects: dict[str, Any] = {}
         self._views: dict[str, dict[str, Storage]] = {}  # by executor
+        self.records = Records()
         self._created: list[Created] = []
         self._devices = {"cpu": CPU, self.device.kind: self.device, config.device: self.device}
 
@@ -72,6 +74,11 @@ class State:
             self._views[handle] = {view_handle(handle, array.serial): array for array in arrays}
         self.memory.hold(handle, arrays, besides)
         return handle
+
+    def keep_record(self, maker: str, record: object, size: int) -> Document:
+        handle = self.keep(None, "record", besides=size)
+        self.records.add(maker, handle, record)
+        return {"record": handle}
 
     def find(self, handle: str, kind: type[T]) -> T:
         thing = self._objects.get(handle)
@@ -105,7 +112,9 @@ class State:
         failures = []
         for handle in handles:
             self._views.pop(handle, None)
-            self.memory.release(handle)
+            # A record may hold on to its maker's state, whose destructor must not wait for it.
+            for released in handle, *self.records.forget(handle):
+                self.memory.release(released)
             try:
                 if close := getattr(self._objects.pop(handle, None), "close", None):
                     close()

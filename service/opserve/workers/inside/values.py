@@ -20,8 +20,8 @@ def storage_of(state: State, value: Value) -> Storage:
     return state.find(value.handle, Storage)
 
 
-def tensors_of(state: State, values: Sequence[Value]) -> list[Tensor]:
-    return [storage_of(state, value).tensor for value in values]
+def tensors_of(state: State, values: Sequence[Value | None]) -> list[Tensor]:
+    return [None if value is None else storage_of(state, value).tensor for value in values]
 
 
 def check_writable(value: Value) -> None:

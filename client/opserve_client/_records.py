@@ -1,0 +1,33 @@
+"""What a forward returns: its outputs, and perhaps a record for its backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opserve_client._calls import Steps, remote
+from opserve_client._handles import Lease, Remote
+
+
+class Record(Remote):
+    """Owns what one forward kept, so that other forwards may run before its backward."""
+
+    _collection = "records"
+
+    def __init__(self, maker: Remote, handle: str) -> None:
+        super().__init__(Lease(maker._session, handle), {"handle": handle, "device": maker.device})
+        self._maker = maker  # which its backward needs
+
+    @remote
+    def free(self) -> Steps[None]:
+        return self._end()
+
+    def __repr__(self) -> str:
+        return f"<Record of {self._maker!r}>"
+
+
+class Outputs(list[Any]):
+    """A forward's outputs."""
+
+    mutated: Sequence[Any] = ()
+    """If the operator changed an input that was sent by value: one entry per input, or None."""
+    record: Record | None = None
+    """If the forward was asked for one."""

@@ -1,0 +1,66 @@
+"""`--reload`: loading a library again when its file, or a sibling that it uses, has been edited."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from opserve.libraries import Snapshot
+from opserve.libraries.snapshot import digests
+from opserve.workers.catalogue import Catalogue
+from opserve_client.errors import OpServeError
+
+_log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2  # unlike inotify, polling also sees through mounts and replaced links
+
+_Stamp = list[tuple[int, int, int] | None]
+
+
+async def reload_edits(catalogue: Catalogue) -> None:
+    seen: dict[str, _Stamp] = {}
+    handled: dict[str, _Stamp] = {}
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        for name, snapshot in list(catalogue.snapshots.items()):
+            stamp = _stamp([snapshot.path, *snapshot.siblings])
+            # A file that is still being written differs at each look.
+            if stamp == seen.get(name) and stamp != handled.get(name):
+                handled[name] = stamp
+                await _reload(catalogue, snapshot)
+            seen[name] = stamp
+
+
+async def _reload(catalogue: Catalogue, old: Snapshot) -> None:
+    try:
+        if (new := await asyncio.to_thread(_read_again, old)) is not None:
+            await catalogue.load(new, over=old)
+    except (OpServeError, OSError) as error:
+        _log.error("keeping the old %r: %s", old.name, error)
+
+
+def _read_again(old: Snapshot) -> Snapshot | None:
+    """None if nothing has changed."""
+    new = Snapshot.read(old.path)
+    # A shared object that a library links to stays loaded under its name, so only Python counts.
+    modules = {path: digest for path, digest in old.siblings.items() if path.suffix == ".py"}
+    if new.content != old.content:
+        return new
+    if (now := digests(modules)) == modules:
+        return None
+    # Workers take an unchanged digest for an unchanged library.
+    joint = hashlib.sha256(" ".join([new.digest, *now.values()]).encode())
+    return replace(new, digest=joint.hexdigest())
+
+
+def _stamp(paths: Sequence[Path]) -> _Stamp:
+    stamp: _Stamp = []
+    for path in paths:
+        try:
+            status = path.stat()
+            stamp.append((status.st_ino, status.st_mtime_ns, status.st_size))
+        except OSError:
+            stamp.append(None)
+    return stamp
