@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT
 
-LAYERS = ["cli", "gateway", "workers", "graph", "libraries", "core"]
+LAYERS = ["cli", "checking", "hosting", "gateway", "workers", "graph", "libraries", "core"]
 
 
 def imported_by(folder):

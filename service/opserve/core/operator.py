@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opserve.core.context import Context
 from opserve.core.devices import Device
 from opserve.core.tensors import Spec, Tensor
+from opserve_client._names import count
 from opserve_client.errors import UnprocessableError
 
 if TYPE_CHECKING:
@@ -54,6 +55,14 @@ class OperatorInfo:
     aliases: tuple[str, ...] = ()
     signature: str | None = None
     doc: str = ""
+
+
+class Advice(NamedTuple):
+    """What a declaration tells `opserve check`. Serving does not use it."""
+
+    samples: tuple[Mapping[str, Any], ...] = ()  # attributes, shapes and values, by name
+    surrogates: tuple[str, ...] = ()  # inputs whose gradient is by design not the derivative
+    init: tuple[str, ...] = ()  # the tensors that its constructor takes
 
 
 class Inferred(NamedTuple):
@@ -111,6 +120,22 @@ class Form(ABC):
         outputs = outputs or (Spec(),) * len(self.outputs)
         return _infer(self, inputs, outputs)
 
+    def check_input_count(self, given: int | None) -> None:
+        if given not in (None, len(self.inputs)):
+            raise UnprocessableError(
+                f"{self.name} needs {count(len(self.inputs), 'input')} "
+                f"({', '.join(self.inputs)}), got {given}"
+            )
+
+    def merged(
+        self, noun: str, names: Sequence[str], found: Sequence[Spec], given: Sequence[Spec]
+    ) -> tuple[Spec, ...]:
+        """For inference by others' code: what it found, together with what it was given."""
+        for name, wanted, spec in zip(names, found, given, strict=True):
+            if not wanted.admits(spec):
+                raise UnprocessableError(f"{self.name}: {noun} {name} must be {wanted}, got {spec}")
+        return tuple(map(Spec.merge, given, found))
+
     @abstractmethod
     def _infer(self, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Inferred: ...
 
@@ -122,6 +147,8 @@ class Form(ABC):
 class Operator(ABC):
     info: OperatorInfo
     takes_any_attribute = False  # besides those that `info` lists
+    checks_records = False  # whether its kernels refuse an overwritten record themselves
+    advice = Advice()
 
     def form(self, attrs: Mapping[str, Any], input_count: int | None = None) -> Form:
         """Apply attributes, given as JSON values or MXNet's strings.

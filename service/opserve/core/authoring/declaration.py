@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from string import digits
 from typing import Any, TypeVar, overload
 
 from opserve.core.authoring.declared import DeclaredOperator
@@ -11,7 +12,7 @@ from opserve.core.authoring.hooks import Hook, Source
 from opserve.core.authoring.signature import Term, parse_signature
 from opserve.core.devices import KINDS
 from opserve.core.errors import DeclarationError
-from opserve.core.operator import Operator, OperatorInfo, Port
+from opserve.core.operator import Advice, Operator, OperatorInfo, Port
 from opserve_client._names import suggest
 from opserve_client._wire.tensors import DTYPES
 
@@ -32,20 +33,21 @@ def op(
     aliases: Iterable[str] = (),
     mutates: Iterable[str] = (),
     devices: Iterable[str] = KINDS,
+    surrogates: Iterable[str] = (),
 ) -> Callable[[Function], "Declaration"]:
     """Declare a function, or a class with `forward`, as an operator.
 
     Positional parameters are the tensors of `signature`, and keyword-only parameters are typed
     attributes. `mutates` names the inputs that it changes in place, and `devices` the kinds of
-    device that this body runs on.
+    device that this body runs on. `surrogates` names the inputs whose gradient is by design not
+    the derivative, so that `opserve check` does not compare the two.
     """
     if not isinstance(signature, str):
         raise DeclarationError('@op needs a signature, as in @op("x[...] -> y[...]")')
 
     def declare(body: Function) -> Declaration:
-        return Declaration(
-            body, signature, name or body.__name__, *map(to_names, (aliases, mutates, devices))
-        )
+        names = map(to_names, (aliases, mutates, devices, surrogates))
+        return Declaration(body, signature, name or body.__name__, *names)
 
     return declare
 
@@ -61,9 +63,11 @@ class Declaration:
         aliases: tuple[str, ...],
         mutates: tuple[str, ...],
         devices: tuple[str, ...],
+        surrogates: tuple[str, ...],
     ) -> None:
         self._body, self._text, self._name = body, signature, name
-        self._aliases, self._mutates = aliases, mutates
+        self._aliases, self._mutates, self._surrogates = aliases, mutates, surrogates
+        self._samples: list[dict[str, Any]] = []
         self._state = body if isinstance(body, type) else None
         self._rules: dict[str, list[Hook]] = {"shape": [], "dtype": [], "stype": []}
         self._choosers: dict[str, Hook] = {}
@@ -127,6 +131,21 @@ class Declaration:
         """Attach a function of the attributes that gives the outputs' names, or their number."""
         return self._add_chooser("output", function)
 
+    def sample(self, /, **given: Any) -> None:
+        """Tell `opserve check` of a valid call: attributes, and tensors as arrays or shape tuples.
+
+        It finds what is left out. Each use adds a sample.
+        """
+        known = [*self._attributes, *self._init, *(term.name for term in self._signature.inputs)]
+        variadic = [term.name for term in self._signature.inputs if term.variadic]
+        for name in given:
+            if not (name in known or name.rstrip(digits) in variadic or self._takes_any_attribute):
+                with self._blaming("sample"):
+                    raise DeclarationError(
+                        f"{name!r} is no input or attribute{suggest(name, known)}"
+                    )
+        self._samples.append(given)
+
     def _add_rule(self, field: str, function: F) -> F:
         with self._blaming(f"{field} rule"):
             self._rules[field].append(self._hook(function, _RULE))
@@ -155,7 +174,9 @@ class Declaration:
         self._forward = Hook(forward, self._signature, _FORWARD, method=bool(state))
         if state and inspect.isfunction(init := inspect.getattr_static(state, "__init__")):
             self._constructor = Hook(init, self._signature, _CONSTRUCTOR, method=True)
-        self._declaring = [hook for hook in (self._forward, self._constructor) if hook]
+        declaring = [hook for hook in (self._forward, self._constructor) if hook]
+        self._takes_any_attribute = any(hook.takes_all for hook in declaring)
+        self._init = tuple(w.name for h in declaring for w in h.wants if w.source is Source.INIT)
         self._attributes = {}
         if self._constructor:
             self._attributes = {a.name: a for a in self._constructor.attributes()}
@@ -170,11 +191,12 @@ class Declaration:
         for name in (self._name, *self._aliases):
             check_name(name)
         inputs = [term.name for term in self._signature.inputs]
-        for name in self._mutates:
-            if name not in inputs:
-                raise DeclarationError(
-                    f"mutates {name!r}, which is no input{suggest(name, inputs)}"
-                )
+        for verb, names in ("mutates", self._mutates), ("has the surrogate", self._surrogates):
+            for name in names:
+                if name not in inputs:
+                    raise DeclarationError(
+                        f"{verb} {name!r}, which is no input{suggest(name, inputs)}"
+                    )
         notes = ["float", "any", *DTYPES, *self._attributes]
         for term in self._signature.terms:
             if term.dtype is not None and term.dtype not in notes:
@@ -204,7 +226,7 @@ class Declaration:
             info=info,
             signature=self._signature,
             attributes=self._attributes,
-            takes_any_attribute=any(hook.takes_all for hook in self._declaring),
+            takes_any_attribute=self._takes_any_attribute,
             mutates=self._mutates,
             forwards=self._forwards,
             backwards=backwards,
@@ -212,6 +234,7 @@ class Declaration:
             choosers=self._choosers,
             state=self._state,
             constructor=self._constructor,
+            advice=Advice(tuple(self._samples), self._surrogates, self._init),
         )
 
     def _port(self, term: Term) -> Port:

@@ -14,7 +14,7 @@ from opserve.core.authoring.layout import Layout, lay_out
 from opserve.core.authoring.signature import Signature
 from opserve.core.context import Context
 from opserve.core.errors import OperatorError, explain
-from opserve.core.operator import Form, Inferred, Kernel, Operator, OperatorInfo
+from opserve.core.operator import Advice, Form, Inferred, Kernel, Operator, OperatorInfo
 from opserve.core.tensors import Spec, Tensor
 from opserve_client._names import quote, suggest
 from opserve_client.errors import UnprocessableError
@@ -34,6 +34,7 @@ class DeclaredOperator(Operator):
     state: type | None
     constructor: Hook | None
     takes_any_attribute: bool = False
+    advice: Advice = Operator.advice
 
     def _form(self, attrs: Mapping[str, Any], input_count: int | None) -> Form:
         extra = {n: v for n, v in attrs.items() if n not in self.attributes}

@@ -1,0 +1,169 @@
+"""Finding calls that an operator accepts, by asking its inference and then its kernel."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opserve.checking import guesses
+from opserve.checking.proposals import (
+    MODEST_ATTEMPTS,
+    PLAIN_ATTEMPTS,
+    NoSampleError,
+    Proposal,
+    infer,
+)
+from opserve.checking.reports import Check, Hints
+from opserve.checking.trials import Bench, RefusalError, Sample, describe, draw_heads
+from opserve.core.operator import AttributeInfo, Form, Operator
+from opserve.core.tensors import CSR, ROW_SPARSE, Spec
+from opserve_client.errors import OpServeError
+
+_ATTEMPTS = 1000
+_RUNS = 80  # attempts that inference accepts, and that the kernel may then refuse
+
+
+class Search:
+    def __init__(self, operator: Operator, bench: Bench, rng: np.random.Generator) -> None:
+        self._operator, self._bench, self._rng = operator, bench, rng
+        bench.progress.write(Check.SHAPES, "reading its attributes")
+        self.attributes = guesses.attributes_of(operator)
+
+    def find(
+        self,
+        hints: Hints,
+        attempts: range = range(_ATTEMPTS),
+        like: Sample | None = None,
+        fewest: bool = False,
+    ) -> Sample:
+        """The first sample that runs well, or else the first that runs at all."""
+        by_inference, by_kernel, fallback, runs = "", "", None, 0
+        for attempt in attempts:
+            proposal = Proposal(self._bench, self._rng, hints, attempt, like)
+            attrs = proposal.attrs(self.attributes or ())
+            try:
+                form = proposal.form(self._operator, attrs, fewest)
+                self._bench.report.names.update(form.inputs)
+                specs = proposal.specs(form, attrs)
+            except (OpServeError, NoSampleError) as error:
+                by_inference = by_inference or str(error)
+                continue
+            for sample in self._fill(form, attrs, specs, hints):
+                try:
+                    if self._runs_well(sample):
+                        return sample
+                    fallback = fallback or sample
+                except RefusalError as error:
+                    by_kernel = by_kernel or f"{error}\nwith {sample.label}"
+            if (runs := runs + 1) == _RUNS:
+                break
+        if fallback is None:
+            raise NoSampleError(by_kernel or by_inference, bool(by_kernel))
+        return fallback
+
+    def variants(self, base: Sample, hints: Hints) -> Iterator[Sample]:
+        """Samples that differ from `base` in one respect, for the paths that it does not take."""
+        for attribute in self.attributes or ():
+            if attribute.name not in hints.attrs:
+                yield from self._with_other(attribute, base, hints)
+        yield from self._with_indices(base, hints)
+        # Without a signature, that inference accepts a shape says little about the kernel.
+        if (signature := self._operator.info.signature) is None:
+            return
+        settled = replace(hints, attrs=base.attrs)
+        for _ in range(2):
+            with suppress(NoSampleError):
+                yield self.find(settled, range(PLAIN_ATTEMPTS, MODEST_ATTEMPTS))
+        if len(self._operator.form(base.attrs).inputs) < len(base.inputs):
+            with suppress(NoSampleError):
+                yield self.find(settled, range(1), base, fewest=True)
+        for index, stype in itertools.product(range(len(base.inputs)), (CSR, ROW_SPARSE)):
+            rank = base.inputs[index].ndim
+            if stype in signature.partition("->")[0] and (rank == 2 if stype == CSR else rank):
+                specs = [*base.specs]
+                specs[index] = specs[index]._replace(stype=stype)
+                yield from self._recast(base, specs)
+
+    def widened(self, sample: Sample, hints: Hints) -> Sample | None:
+        """The same call in float64, if the operator takes it."""
+        specs = [
+            spec._replace(dtype=np.dtype(np.float64))
+            if spec.dtype == np.float32 and name not in hints.dtypes
+            else spec
+            for name, spec in zip(sample.form.inputs, sample.specs, strict=True)
+        ]
+        return next(self._recast(sample, specs), None)
+
+    def _with_indices(self, base: Sample, hints: Hints) -> Iterator[Sample]:
+        """An input that gets no gradient is likely a mask or an index, which needs 0s and 1s."""
+        if self._operator.info.backward is False:
+            return
+        with suppress(RefusalError):
+            with self._bench.trial(base) as trial:
+                grads = trial.backward(draw_heads(base.form, trial.forward(), self._rng))
+            inputs = [*base.inputs]
+            idle = [i for i, grad in enumerate(grads) if grad is None or not grad.any()]
+            for index in idle:
+                if base.form.inputs[index] not in hints.values:
+                    inputs[index] = guesses.draw(base.specs[index], "whole", self._rng)
+            sample = base._replace(inputs=tuple(inputs))
+            if 0 < len(idle) < len(inputs) and self._runs_well(sample):
+                yield sample
+
+    def _with_other(self, attribute: AttributeInfo, base: Sample, hints: Hints) -> Iterator[Sample]:
+        """Every other choice, or one other number."""
+        name, every = attribute.name, guesses.is_choice(attribute)
+        for value in guesses.values_for(attribute):
+            if value == base.attrs.get(name):
+                continue
+            changed = replace(hints, attrs={**base.attrs, name: value})
+            try:
+                yield self.find(changed, range(MODEST_ATTEMPTS), base)
+                if not every:
+                    return
+            except NoSampleError as error:
+                if every and error.by_kernel:
+                    text = f"{name}={value} was not checked: {error}"
+                    self._bench.report.note(Check.SHAPES, text, f"{name}={value}")
+
+    def _recast(self, sample: Sample, specs: Sequence[Spec]) -> Iterator[Sample]:
+        if tuple(specs) == sample.specs:
+            return
+        inputs = tuple(x.astype(s.dtype) for x, s in zip(sample.inputs, specs, strict=True))
+        label = describe(sample.form, sample.attrs, specs)
+        recast = sample._replace(specs=tuple(specs), inputs=inputs, label=label)
+        with suppress(OpServeError, RefusalError):
+            infer(self._bench, sample.form, sample.attrs, specs)
+            self._bench.forward(recast)
+            yield recast
+
+    def _fill(
+        self, form: Form, attrs: Mapping[str, Any], specs: tuple[Spec, ...], hints: Hints
+    ) -> Iterator[Sample]:
+        init = {name: x for name, x in hints.values.items() if name in self._operator.advice.init}
+        for first, others in guesses.RANGES:
+            inputs = []
+            for name, spec in zip(form.inputs, specs, strict=True):
+                if name in hints.values:
+                    inputs.append(hints.values[name].astype(spec.dtype))
+                else:
+                    inputs.append(guesses.draw(spec, others if inputs else first, self._rng))
+            yield Sample(form, attrs, specs, tuple(inputs), init, describe(form, attrs, specs))
+
+    def _runs_well(self, sample: Sample) -> bool:
+        self._bench.forward(sample, is_train=False)
+        with self._bench.trial(sample) as trial:
+            outputs = trial.forward()
+            if not any(y.size for y in outputs):
+                raise RefusalError("its outputs were empty")
+            if not all(np.isfinite(y).all() for y in outputs):
+                return False
+            try:
+                if self._operator.info.backward is not False:
+                    trial.backward(draw_heads(sample.form, outputs, self._rng))
+            except RefusalError as error:  # say, of a label that is no class
+                return error.lacks_backward
+        return True
