@@ -5,6 +5,7 @@ Such a method is a generator: it yields each request, and is sent the reply's do
 
 import functools
 from collections.abc import Callable, Generator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
@@ -13,6 +14,10 @@ from opserve_client._wire import binary
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+WORKER_WAITING = "worker_waiting"
+in_task: ContextVar[bool] = ContextVar("in_task", default=False)
+"""Whether this is a hosted operator's code, which a worker is waiting for."""
 
 Into: TypeAlias = Sequence[NDArray[Any] | None]
 

@@ -55,9 +55,16 @@ class Session:
     def leases(self) -> Leases:
         return self._local().leases
 
-    def request(self, method: str, path: str, document: Any = None) -> Any:
+    def twin(self, timeout: float) -> "Session":
+        """A blocking session with the same server and credentials, under a name of its own."""
+        headers = {name: v for name, v in self._headers.items() if name != _CLIENT_HEADER}
+        twin = Session(self.url, headers, timeout, self._transport, self._local().link.http.cookies)
+        twin._namer = None  # it makes no handles
+        return twin
+
+    def request(self, method: str, path: str, document: Any = None, retry: bool = True) -> Any:
         """One request. It blocks, in any kind of session."""
-        return self._link().request(Request(method, path, document))
+        return self._link().request(Request(method, path, document), retry)
 
     def block_on(self, steps: Steps[Any]) -> Any:
         try:

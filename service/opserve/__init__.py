@@ -3,6 +3,7 @@
 from opserve.core.authoring import Declaration, Graph, graph_pass, op, partitioner, subgraph_op
 from opserve.core.context import Context
 from opserve.core.selection import Selector
+from opserve.hosting import Host
 from opserve_client._symbols.nodes import Node, Output
 from opserve_client._version import __version__
 from opserve_client.sparse import Csr, RowSparse
@@ -12,6 +13,7 @@ __all__ = [
     "Csr",
     "Declaration",
     "Graph",
+    "Host",
     "Node",
     "Output",
     "RowSparse",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve_client._calls import Request
+from opserve_client._calls import WORKER_WAITING, Request, in_task
 from opserve_client._links import replies
 from opserve_client._links.http import Http
 from opserve_client._links.stream import Stream, move_here
@@ -97,6 +97,7 @@ class Pauses:
 
     def after(self, error: UnavailableError) -> float:
         self._pause = error._retry_after or min(2 * self._pause, _MAX_PAUSE)
-        if time.monotonic() + self._pause > self._end:
+        hopeless = error.code == WORKER_WAITING and in_task.get()
+        if hopeless or time.monotonic() + self._pause > self._end:
             raise error
         return self._pause

@@ -198,7 +198,8 @@ class Instance:
 def create(form: Form, ctx: Context, inputs: Sequence[Spec], init: Mapping[str, Tensor]) -> Kernel:
     checks.check_device(form, ctx._device)
     kernel = form.create(ctx, inputs, init)
-    return Guarded(form.name, kernel) if form.operator.info.stateful else kernel
+    guarded = form.operator.info.stateful and not form.operator.checks_records
+    return Guarded(form.name, kernel) if guarded else kernel
 
 
 def run_forward(

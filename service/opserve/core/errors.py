@@ -22,6 +22,18 @@ class LibraryError(UnprocessableError):
     code = "library_failed"
 
 
+class HostLostError(OpServeError):
+    """The host of an operator has ended. Unlike a worker's crash, it costs no other handle."""
+
+    status, code = 502, "host_lost"
+
+
+class HostLateError(OpServeError):
+    """A host did not finish a task in time."""
+
+    status, code = 504, "deadline_exceeded"
+
+
 def explain(error: BaseException, filename: str) -> str:
     """An exception in one line, with the last line of the author's file that it passed."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opserve_client._wire.tensors import DTYPE_NAMES, DTYPES
 from opserve_client.sparse import Csr, RowSparse, Sparse
 
 # A NumPy array, a CuPy array, or a `Sparse` made of either. No static type covers CuPy.
@@ -51,6 +52,17 @@ class Spec(NamedTuple):
 
 def spec_of(tensor: Tensor) -> Spec:
     return Spec(tensor.shape, tensor.dtype, tensor.stype if isinstance(tensor, Sparse) else DENSE)
+
+
+def read_spec(
+    shape: Sequence[int | None] | None, dtype: str | None, stype: str | None = None
+) -> Spec:
+    return Spec(None if shape is None else tuple(shape), DTYPES[dtype] if dtype else None, stype)
+
+
+def describe_spec(spec: Spec) -> dict[str, Any]:
+    dtype = None if spec.dtype is None else DTYPE_NAMES[spec.dtype]
+    return {"shape": spec.shape, "dtype": dtype, "stype": spec.stype}
 
 
 def is_known(shape: Shape | None) -> bool:

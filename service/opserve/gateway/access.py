@@ -10,8 +10,9 @@ from opserve.workers.settings import Settings
 from opserve_client._names import quote
 from opserve_client.errors import ForbiddenError, UnauthorizedError
 
-PROBES = frozenset({"/healthz", "/readyz"})
-_PUBLIC = PROBES | {"/docs", "/openapi.json"}
+PROBES = frozenset({"/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"})
+# The pages hold no data. They ask for a token, and send it with their own calls.
+_PUBLIC, _PAGE_FILES = frozenset({"/", "/docs", "/openapi.json"}), "/console/"
 
 
 def is_loopback(host: str) -> bool:
@@ -44,7 +45,7 @@ class Access:
             if place != headers.get(b"host") and _hostname(place) not in self._allowed:
                 shown = quote(origin.decode("latin-1"))
                 raise ForbiddenError(f"pages of {shown} may not call this server (--allow-host)")
-        if self._token is None or exchange.path in _PUBLIC:
+        if self._token is None or exchange.path in _PUBLIC or exchange.path.startswith(_PAGE_FILES):
             return
         if not (_bears(exchange, self._token) or _bears(exchange, self._admin_token)):
             raise UnauthorizedError("send the server's token as `Authorization: Bearer TOKEN`")

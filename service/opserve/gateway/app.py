@@ -17,6 +17,7 @@ from opserve.gateway.routes import (
     arrays,
     executors,
     handles,
+    hosts,
     libraries,
     operators,
     records,
@@ -34,11 +35,23 @@ from opserve_client.errors import DeadlineError, UnavailableError
 
 _log = logging.getLogger(__name__)
 
-_MODULES = (operators, executors, arrays, records, symbols, handles, libraries, server, transports)
+_MODULES = (
+    operators,
+    executors,
+    arrays,
+    records,
+    symbols,
+    handles,
+    libraries,
+    hosts,
+    server,
+    transports,
+)
 _STATELESS = frozenset({"forward", "backward"})
 _REPEATABLE = _STATELESS | {
     f"{kind}_{step}" for kind in ("instance", "executor") for step in _STATELESS
 }
+_EAGER = _REPEATABLE | {"poll"}
 _COPYING = frozenset({"executor_forward", "write_params", "create_array", "write_array"})
 _EXACT_SECONDS = 20 * TICK_SECONDS  # a later deadline can wait for a tick, and needs no timer
 
@@ -60,7 +73,7 @@ class App:
     def start(self, exchange: Exchange) -> None:
         self._active[exchange] = None
         found = self.routes.match(exchange.method, exchange.path)
-        eager = found and found[0].name in _REPEATABLE and self.service.started.is_set()
+        eager = found and found[0].name in _EAGER and self.service.started.is_set()
         # Not ahead of a task that has yet to start, nor inside another, whose answer started this.
         self._starting += 1
         if eager and self._starting == 1:
@@ -83,11 +96,18 @@ class App:
     async def finish(self) -> None:
         """Refuse the calls that have not started, and wait for those that have."""
         self._refusing = True
-        for exchange in self._active:
+        for exchange in self._calls():
             if not exchange.caller.committed:
                 exchange.caller.refuse(UnavailableError("the server is shutting down"))
+        while self._calls():
+            await asyncio.sleep(0.01)
+        self.service.hosts.close()
         while self._active:
             await asyncio.sleep(0.01)
+
+    def _calls(self) -> list[Exchange]:
+        """Without the polls of hosts, which the calls may still need."""
+        return [exchange for exchange in self._active if not exchange.polls]
 
     async def _serve_later(self, exchange: Exchange, found: Match | None) -> None:
         self._starting -= 1
@@ -129,7 +149,8 @@ class App:
 
     async def _answer(self, exchange: Exchange, route: Route, given: dict[str, str]) -> Response:
         service = self.service
-        if self._refusing:
+        exchange.polls = route.name == "poll"
+        if self._refusing and not exchange.polls:
             raise UnavailableError("the server is shutting down")
         if not service.started.is_set():
             await service.wait_until_started()

@@ -59,7 +59,7 @@ class Exchange(ABC):
     shared: Loan | None = None  # the caller's own segment, if the large tensors are there
     loan: Loan | None = None  # the segment that they were received into
     reserved = 0  # bytes of the memory budget
-    answered = False
+    answered = polls = False
     alarm: asyncio.TimerHandle | None = None
     deadline = float("inf")
 

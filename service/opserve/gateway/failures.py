@@ -66,9 +66,10 @@ def malformed(error: ValidationError, model: type[BaseModel]) -> MalformedError:
         return MalformedError(f"the body must be a JSON object, got {quote(problem['input'])}")
     if kind == "extra_forbidden":
         key = str(location[-1])
-        return MalformedError(f"the body has no key {quote(key)}{suggest(key, model.model_fields)}")
+        hint = suggest(key, model.model_fields) if len(location) == 1 else ""
+        return MalformedError(f"{_owner(location)} has no key {quote(key)}{hint}")
     if kind == "missing":
-        return MalformedError(f"the body needs the key {quote(location[-1])}")
+        return MalformedError(f"{_owner(location)} needs the key {quote(location[-1])}")
     if kind == "value_error":
         complaint = str(problem["ctx"]["error"])
     else:
@@ -81,6 +82,11 @@ def malformed(error: ValidationError, model: type[BaseModel]) -> MalformedError:
 def _path(location: Sequence[Any]) -> str:
     location = [step for step in location if step not in ("dict", "list", "str")]  # unions' tags
     return "".join([*map(str, location[:1]), *(f"[{quote(step)}]" for step in location[1:2])])
+
+
+def _owner(location: Sequence[Any]) -> str:
+    """What a key belongs to."""
+    return _path(location[:-1]) or "the body"
 
 
 def _with_status(status: int, message: str, code: str) -> OpServeError:

@@ -113,6 +113,10 @@ class Spec(BaseModel):
 def _read_value(value: Any) -> Any:
     if isinstance(value, dict) and "handle" in value:
         return Ref(_read_handle(value))
+    return _read_tensor(value)
+
+
+def _read_tensor(value: Any) -> Any:
     try:
         return tensors.decode(value)
     except MalformedError as error:
@@ -142,6 +146,9 @@ Tensor: TypeAlias = DenseTensor | SparseTensor | BinaryTensor
 Result: TypeAlias = Tensor | Array
 Value: TypeAlias = Annotated[
     Any, PlainValidator(_read_value, json_schema_input_type=Data | Tensor | ArrayRef)
+]
+Inline: TypeAlias = Annotated[
+    Any, PlainValidator(_read_tensor, json_schema_input_type=Data | Tensor)
 ]
 Handle: TypeAlias = Annotated[
     str, PlainValidator(_read_handle, json_schema_input_type=str | ArrayRef)

@@ -80,7 +80,8 @@ class Repeats:
             exchange.caller, recipe.placement, parcel, recipe.brief
         )
         small = not recipe.placement.used and sum(recipe.sizes) <= INLINE_BYTES
-        recipe.brief = small and exchange.caller.ran < _BRIEF_SECONDS
+        caller = exchange.caller
+        recipe.brief = small and caller.ran < _BRIEF_SECONDS and not caller.asked
         pickled, buffers = reply.parcel
         if (last := recipe.last_response) is not None and pickled == recipe.last_pickle:
             return Response(200, last.headers, [*last.chunks, *buffers])

@@ -2,16 +2,21 @@
 
 import importlib
 import pkgutil
+from typing import TypeAlias
 
 from opserve.core.errors import LibraryError
 from opserve.core.registry import Library
 from opserve.libraries import python
+from opserve.libraries.hosted import Registration
 from opserve.libraries.snapshot import Snapshot
 from opserve_client._version import __version__
 
-__all__ = ["STANDARD", "Snapshot", "load", "load_standard"]
+__all__ = ["STANDARD", "Snapshot", "Source", "load", "load_standard"]
 
 STANDARD = "standard"
+
+Source: TypeAlias = Snapshot | Registration
+"""What a worker makes a library from."""
 
 _ELF = b"\x7fELF"
 

@@ -10,8 +10,11 @@ from pathlib import Path
 from opserve.core.errors import LibraryError
 from opserve.core.operator import OperatorInfo
 from opserve.core.registry import LibraryInfo, Registry
-from opserve.libraries import STANDARD, Snapshot
+from opserve.libraries import STANDARD, Snapshot, Source
+from opserve.libraries.hosted import Registration
 from opserve.libraries.snapshot import digests
+from opserve.workers.host import Host
+from opserve.workers.hosts import Hosts
 from opserve.workers.ledger import Ledger
 from opserve.workers.pool import Pool
 from opserve.workers.process import Process
@@ -32,14 +35,16 @@ class Catalogue:
         self,
         pool: Pool,
         ledger: Ledger,
-        snapshots: dict[str, Snapshot],
+        hosts: Hosts,
+        sources: dict[str, Source],
         spawn_scratch: Callable[[], Awaitable[Process]],
         load_seconds: float,
     ) -> None:
-        """`snapshots` is kept up to date here, and replayed into each new worker process."""
+        """`sources` is kept up to date here, and replayed into each new worker process."""
         self.libraries: dict[str, LibraryInfo] = {}
         self.operators: Registry[OperatorInfo] = Registry()
-        self._pool, self._ledger, self.snapshots = pool, ledger, snapshots
+        self._pool, self._ledger, self.sources = pool, ledger, sources
+        self._hosts = hosts
         self._spawn_scratch, self._load_seconds = spawn_scratch, load_seconds
         self.edition = 0  # rises with each change
         self._changing = asyncio.Lock()
@@ -54,10 +59,10 @@ class Catalogue:
 
         If `over` is given, that must be what it replaces.
         """
-        if snapshot.name == STANDARD:
-            raise ConflictError(f"the name {STANDARD!r} belongs to the built-in library")
+        await self._pool.check_patience()
         async with self._changing:
-            if over not in (None, self.snapshots.get(snapshot.name)):
+            self._check_name(snapshot)
+            if over not in (None, self.sources.get(snapshot.name)):
                 raise ConflictError("it was unloaded or replaced in the meantime")
             loaded = self.libraries.get(snapshot.name)
             if loaded is not None and loaded.digest == snapshot.digest:
@@ -71,7 +76,7 @@ class Catalogue:
                 raise LibraryError(f"{snapshot.path.name} failed to load: {error}") from None
             except DeadlineError as error:
                 raise DeadlineError(f"{snapshot.path.name} failed to load: {error}") from None
-            self.snapshots[snapshot.name] = (
+            self.sources[snapshot.name] = (
                 snapshot if trial else await _with_siblings(snapshot, info)
             )
             await self._publish()
@@ -81,7 +86,28 @@ class Catalogue:
             _log.warning("%r: %s", info.name, warning)
         return info
 
+    async def register(self, host: Host, registration: Registration) -> None:
+        info = LibraryInfo(host.name, host.digest, registration.ops)
+        self._make_way(registration, info)  # at once, since a worker may wait for the old host
+        await self._pool.check_patience()
+        async with self._changing:
+            self._make_way(registration, info)
+            self.sources[host.name] = registration
+            await self._publish()
+            self._hosts.add(host)
+            self._list(info)
+        _log.info("host %r lends %s", info.name, count(len(info.ops), "operator"))
+
+    def withdraw(self, host: Host, code: str) -> Awaitable[None]:
+        """End a host at once. Awaiting the result tells the workers."""
+        self._hosts.end(host.digest, code)
+        if (listed := self.libraries.get(host.name)) is not None and listed.digest == host.digest:
+            self._unlist(host.name)
+            _log.info("host %r has %s", host.name, "expired" if "expired" in code else "left")
+        return self._publish_in_turn()
+
     async def unload(self, name: str) -> None:
+        await self._pool.check_patience()
         async with self._changing:
             if name not in self.libraries:
                 hint = suggest(name, self.libraries)
@@ -93,16 +119,27 @@ class Catalogue:
                     f"library {quote(name)} is in use by {count(users, 'handle')}; destroy "
                     "its instances and executors first"
                 )
-            del self.libraries[name], self.snapshots[name]
-            self.operators.remove(name)
-            self.edition += 1
+            self._unlist(name)
             await self._publish()
         _log.info("unloaded %r", name)
+
+    def _check_name(self, source: Source) -> None:
+        if source.name == STANDARD:
+            raise ConflictError(f"the name {STANDARD!r} belongs to the built-in library")
+        if type(holder := self.sources.get(source.name, source)) is not type(source):
+            kind = "a file" if isinstance(holder, Snapshot) else "a host"
+            raise ConflictError(f"the name {quote(source.name)} belongs to {kind}; unload it first")
+
+    def _make_way(self, registration: Registration, info: LibraryInfo) -> None:
+        self._check_name(registration)
+        self.operators.check(info)
+        if info.name in self.libraries:
+            self._unlist(info.name)
 
     async def _try(self, snapshot: Snapshot) -> LibraryInfo:
         process = await self._spawn_scratch()
         try:
-            reply = await process.call("stage_library", {"snapshot": snapshot}, self._load_seconds)
+            reply = await process.call("stage_library", {"source": snapshot}, self._load_seconds)
             info: LibraryInfo = reply.value
             return info
         finally:
@@ -111,7 +148,7 @@ class Catalogue:
 
     async def _stage(self, snapshot: Snapshot) -> LibraryInfo:
         try:
-            replies = await self._pool.broadcast("stage_library", {"snapshot": snapshot})
+            replies = await self._pool.broadcast("stage_library", {"source": snapshot})
             info: LibraryInfo = replies[0].value
             self.operators.check(info)
         except OpServeError:
@@ -119,15 +156,27 @@ class Catalogue:
             raise
         return info
 
+    async def _publish_in_turn(self) -> None:
+        async with self._changing:
+            await self._publish()
+
     async def _publish(self) -> None:
-        # With the snapshots, since a worker may have been replaced after it staged one. A worker
+        # With the sources, since a worker may have been replaced after it staged one. A worker
         # that is down, or dies here, gets them when it is replaced.
         with contextlib.suppress(OpServeError):
-            await self._pool.broadcast("serve_libraries", {"snapshots": [*self.snapshots.values()]})
+            await self._pool.broadcast("serve_libraries", {"sources": [*self.sources.values()]})
 
     def _list(self, info: LibraryInfo) -> None:
         self.libraries[info.name] = info
         self.operators.add(info)
+        self.edition += 1
+
+    def _unlist(self, name: str) -> None:
+        digest = self.libraries.pop(name).digest
+        self._hosts.end(digest, "handle_destroyed")
+        if self.sources[name].digest == digest:  # or else its successor is on the way
+            del self.sources[name]
+        self.operators.remove(name)
         self.edition += 1
 
 

@@ -110,22 +110,28 @@ class Dispatcher:
         """Run a call that is packed already, and whose placement is repeatable."""
         return self._in_turn(caller, placement, lambda worker: worker.send(parcel, caller, brief))
 
-    def destroy(self, entries: Sequence[Entry], code: str = "handle_destroyed") -> Awaitable[Any]:
-        """End handles at once. Awaiting the result runs their destructors, after earlier calls."""
-        by_worker = defaultdict(list)
-        for entry in entries:
-            self._ledger.end(entry, code)
-            by_worker[entry.worker].append(entry)
-        return finish_all(self._destroy(worker, group) for worker, group in by_worker.items())
+    async def destroy(self, entries: Sequence[Entry]) -> None:
+        """End handles, and run their destructors after earlier calls."""
+        for worker in {entry.worker for entry in entries}:
+            await worker.check_patience()
+        await self._end([entry for entry in entries if not entry.ended], "handle_destroyed")
 
     def destroy_later(self, entries: Sequence[Entry], code: str = "handle_destroyed") -> None:
         """As `destroy`, without waiting for a worker that may be busy for long."""
-        self.leave_running(self.destroy(entries, code))
+        self.leave_running(self._end(entries, code))
 
     def leave_running(self, work: Awaitable[object]) -> None:
         chore = asyncio.create_task(_logged(work))
         self.chores.add(chore)
         chore.add_done_callback(self.chores.discard)
+
+    def _end(self, entries: Sequence[Entry], code: str) -> Awaitable[Any]:
+        """The handles end at once. Awaiting the result runs their destructors."""
+        by_worker = defaultdict(list)
+        for entry in entries:
+            self._ledger.end(entry, code)
+            by_worker[entry.worker].append(entry)
+        return finish_all(self._destroy(worker, group) for worker, group in by_worker.items())
 
     async def _destroy(self, worker: Worker, entries: Sequence[Entry]) -> None:
         for entry in entries:

@@ -24,6 +24,7 @@ from opserve_client._wire.stream import INLINE_BYTES, places
 HEADER = struct.Struct("<BIQQQ")
 IN_SEGMENT, KEPT, FAILED, CREATED = 1, 2, 4, 8
 NEED_SEGMENT = 16  # from a worker in mid-call, with the size in place of the pickle's
+ASKING = 32  # in mid-call: a task for a host going up, or its outcome coming down
 SERIAL = struct.Struct("<Q")
 STACK_SIGNAL = signal.SIGUSR2  # has a worker write its stack, even from inside native code
 
@@ -94,7 +95,7 @@ def copy_into(loan: Loan, buffers: Sequence[Buffer]) -> list[int]:
 
 
 def body_of(parcel: Parcel, offsets: Sequence[int] | None) -> bytes:
-    """Without `offsets`, every buffer is small."""
+    """Without `offsets`, every buffer goes in the frame."""
     buffers = parcel.buffers
     table = map(_PLACE.pack, offsets or [0] * len(buffers), map(len, buffers))
     small = buffers if offsets is None else [b for b in buffers if len(b) <= INLINE_BYTES]

@@ -36,12 +36,15 @@ class Pool:
     async def broadcast(self, method: str, arguments: Document) -> list[Reply]:
         return await finish_all(worker.call(method, arguments) for worker in self.workers)
 
+    async def check_patience(self) -> None:
+        await finish_all(worker.check_patience() for worker in self.workers)
+
     def least_busy(self, device: str) -> Worker:
         workers = self.workers_of(device)
         for worker in workers:
             if not worker.pending and worker.pid is not None:
                 return worker
-        return min(workers, key=lambda worker: (worker.pid is None, worker.pending))
+        return min(workers, key=lambda worker: (worker.pid is None, worker.waiting, worker.pending))
 
     def home(self, device: str, client: str | None, handles: Callable[[Worker], int]) -> Worker:
         """Where a new handle goes. A named client keeps one worker for each device."""
@@ -51,7 +54,9 @@ class Pool:
                 if self._homes.get((client, worker.device)) is worker:
                     self._homes.move_to_end((client, worker.device))
                     return worker
-        worker = min(workers, key=lambda w: (w.pid is None, w.pending, handles(w), self._turns[w]))
+        worker = min(
+            workers, key=lambda w: (w.pid is None, w.waiting, w.pending, handles(w), self._turns[w])
+        )
         self._turns[worker] = max(self._turns.values()) + 1
         if client is not None:
             self._homes[client, worker.device] = worker

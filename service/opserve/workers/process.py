@@ -11,8 +11,8 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Awaitable, Sequence
-from typing import NamedTuple, Self, cast
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 from opserve.workers import frames
 from opserve.workers.budget import Budget
@@ -36,6 +36,9 @@ _STACK_BYTES = 16 * 1024
 
 pack = Packer().pack
 
+Attend = Callable[[Parcel, Caller], asyncio.Future[Any]]
+"""Takes a task that a call has for a host, and gives its outcome."""
+
 
 class NotStartedError(WorkerCrashedError):
     """The process ended before it began the call, so another may run it."""
@@ -56,6 +59,8 @@ class Process(asyncio.Protocol):
     _lender: socket.socket
     _black_box: io.FileIO  # how many calls it has begun, then its stack; outlasts the process
     ended: asyncio.Task[Ending]
+    attend: Attend
+    """Set by whoever gives it hosted operators."""
 
     def __init__(self, segments: Segments, budget: Budget, on_host: bool) -> None:
         self.held = 0  # bytes, by its handles
@@ -67,6 +72,8 @@ class Process(asyncio.Protocol):
         self._calls: deque[tuple[asyncio.Future[Reply], Caller]] = deque()  # the first is running
         self._lent: list[Loan] = []  # for the running call: its request's, then its reply's
         self._seconds = self._began = 0.0  # what the running call may take, and since when
+        self._excused = 0.0  # of that time, what it spent waiting for hosts
+        self._asked_at: float | None = None  # while it waits for one
         self._alarm: asyncio.TimerHandle | None = None
         self._overdue = False
 
@@ -163,6 +170,8 @@ class Process(asyncio.Protocol):
     ) -> None:
         if flags & frames.NEED_SEGMENT:
             return self._send_segment(self._segments.lend(length))
+        if flags & frames.ASKING:
+            return self._ask(frames.parcel_of(data, start, count, length, None))
         if flags & frames.KEPT:
             cast(Segment, self._lent[0].mapping).given_away = True
         if held != self.held:
@@ -171,6 +180,23 @@ class Process(asyncio.Protocol):
         parcel = frames.parcel_of(data, start, count, length, loan)
         failed, creates = flags & frames.FAILED, flags & frames.CREATED
         self._finish(parcel.open() if failed else Reply(parcel, bool(creates)))
+
+    def _ask(self, task: Parcel) -> None:
+        self._asked_at = time.monotonic()
+        self.attend(task, self._calls[0][1]).add_done_callback(self._tell)
+
+    def _tell(self, outcome: asyncio.Future[Any]) -> None:
+        if self._transport.is_closing() or self._asked_at is None:
+            return
+        # Waiting for a host is not running, and has a deadline of its own.
+        waited, self._asked_at = time.monotonic() - self._asked_at, None
+        self._excused += waited
+        if self._alarm is None:
+            self._set_alarm()
+        parcel = pack(outcome.result())
+        body = frames.body_of(parcel, None)
+        sizes = len(parcel.buffers), len(parcel.pickled), len(body)
+        self._transport.write(HEADER.pack(frames.ASKING, *sizes, 0) + body)
 
     def _hold(self, held: int) -> None:
         self._budget.held += (held - self.held) * self._on_host
@@ -186,15 +212,16 @@ class Process(asyncio.Protocol):
     def _set_alarm(self) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
-        self._alarm = self._loop.call_later(
-            self._began + self._seconds - time.monotonic(), self._ring
-        )
+        self._alarm = self._loop.call_later(self._time_left(), self._ring)
+
+    def _time_left(self) -> float:
+        return self._began + self._seconds + self._excused - time.monotonic()
 
     def _ring(self, confirmed: bool = False) -> None:
         self._alarm = None
-        if not self._calls:
+        if not self._calls or self._asked_at is not None:
             return
-        if time.monotonic() < self._began + self._seconds:
+        if self._time_left() > 0:
             self._set_alarm()
         elif not confirmed:  # the gateway may have been too busy to read a reply that is there
             self._alarm = self._loop.call_later(_STACK_SECONDS, self._ring, True)
@@ -224,7 +251,7 @@ class Process(asyncio.Protocol):
         """End the first call, which begins the next."""
         (reply, caller), self._lent, now = self._calls.popleft(), [], time.monotonic()
         caller.ran += now - self._began
-        self._began = now
+        self._began, self._excused = now, 0.0
         if reply.done():
             return
         if isinstance(outcome, Exception):

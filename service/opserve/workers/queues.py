@@ -7,7 +7,8 @@ from typing import Any
 
 from opserve_client.errors import OpServeError
 
-_Waiter = tuple[asyncio.Future[None], bool]  # its turn, and whether it comes together
+PATIENCE_SECONDS = 1.0
+"""How long calls wait behind a host's task, and how often that task's caller is looked for."""
 
 
 class Caller:
@@ -22,6 +23,8 @@ class Caller:
     label = ""  # the operator, or the kind of object, that it called
     created: Sequence[Any] = ()  # the ledger's entries, of its last call
     queued = ran = 0.0  # seconds
+    asked = False  # whether it had a task for a host
+    waited = 0.0  # for such tasks, in seconds
 
     def __init__(self, request_id: str = "") -> None:
         self.request_id = request_id
@@ -52,7 +55,7 @@ class Queue:
 
     def __init__(self) -> None:
         self._holders, self._together = 0, False
-        self._waiters: deque[_Waiter] = deque()
+        self._waiters: deque[tuple[asyncio.Future[None], bool, Caller]] = deque()
 
     def enter_now(self, together: bool = False) -> bool:
         if self._holders and not (together and self._together and not self._waiters):
@@ -66,22 +69,26 @@ class Queue:
             raise caller.refusal
         waiters = self._waiters
         caller.waiter = turn = asyncio.get_running_loop().create_future()
-        waiters.append((turn, together))
+        waiters.append(waiter := (turn, together, caller))
         try:
             await turn
         except BaseException:
-            if (turn, together) in waiters:
-                waiters.remove((turn, together))
+            if waiter in waiters:
+                waiters.remove(waiter)
             elif not turn.cancelled() and turn.exception() is None:
                 self.exit()  # cancelled just as its turn came
             raise
         finally:
             caller.waiter = None
 
+    def callers(self) -> list[Caller]:
+        """Those that wait."""
+        return [caller for _, _, caller in self._waiters]
+
     def exit(self) -> None:
         self._holders -= 1
         while self._waiters and (not self._holders or (self._together and self._waiters[0][1])):
-            turn, together = self._waiters.popleft()
+            turn, together, _ = self._waiters.popleft()
             if not turn.done():
                 self._holders, self._together = self._holders + 1, together
                 turn.set_result(None)

@@ -24,7 +24,8 @@ async def reload_edits(catalogue: Catalogue) -> None:
     handled: dict[str, _Stamp] = {}
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        for name, snapshot in list(catalogue.snapshots.items()):
+        files = {n: s for n, s in catalogue.sources.items() if isinstance(s, Snapshot)}
+        for name, snapshot in files.items():
             stamp = _stamp([snapshot.path, *snapshot.siblings])
             # A file that is still being written differs at each look.
             if stamp == seen.get(name) and stamp != handled.get(name):

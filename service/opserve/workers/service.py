@@ -3,11 +3,12 @@
 import asyncio
 import os
 
-from opserve.libraries import Snapshot
+from opserve.libraries import Snapshot, Source
 from opserve.workers import machine
 from opserve.workers.budget import Budget
 from opserve.workers.catalogue import Catalogue
 from opserve.workers.dispatcher import Dispatcher
+from opserve.workers.hosts import Hosts
 from opserve.workers.ledger import Ledger
 from opserve.workers.pool import Pool
 from opserve.workers.process import Process
@@ -27,13 +28,16 @@ class Service:
         cores = machine.usable_cores()
         workers, self.threads = machine.share_cores(cores, settings.workers, settings.threads)
         devices = ["cpu"] * workers + [f"gpu:{index}" for index in range(machine.count_gpus())]
-        snapshots: dict[str, Snapshot] = {}
+        sources: dict[str, Source] = {}
         self.budget = Budget(limits.max_memory_bytes)
         self.segments = Segments(lambda: self.budget.room)
         self.ledger = Ledger(limits.handle_ttl)
+        self.hosts = Hosts(limits.call_timeout)
         self.pool = Pool(
             [
-                LocalWorker(index, device, self._spawn, snapshots.values, limits.call_timeout)
+                LocalWorker(
+                    index, device, self._spawn, sources.values, self.hosts, limits.call_timeout
+                )
                 for index, device in enumerate(devices)
             ]
         )
@@ -41,7 +45,8 @@ class Service:
         self.catalogue = Catalogue(
             self.pool,
             self.ledger,
-            snapshots,
+            self.hosts,
+            sources,
             lambda: self._spawn(devices[-1], "trial"),
             load_seconds(limits.call_timeout),
         )
@@ -62,6 +67,7 @@ class Service:
     async def stop(self) -> None:
         for routine in self._routines:
             routine.cancel()
+        self.hosts.close()
         await asyncio.gather(*self.dispatcher.chores)
         await self.pool.stop()
 
@@ -108,3 +114,5 @@ class Service:
             self.ledger.forget_lost(self.pool.workers)
             if expired := self.ledger.expired():
                 self.dispatcher.destroy_later(expired, "handle_expired")
+            for host in self.hosts.expired():
+                self.dispatcher.leave_running(self.catalogue.withdraw(host, "handle_expired"))

@@ -5,13 +5,16 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
-from opserve.libraries import Snapshot
+from opserve.libraries import Source
 from opserve.workers.frames import Parcel, Reply
+from opserve.workers.hosts import Hosts
 from opserve.workers.messages import Document
 from opserve.workers.process import NotStartedError, Process, pack
-from opserve.workers.queues import Caller, Queue
+from opserve.workers.queues import PATIENCE_SECONDS, Caller, Queue
+from opserve_client._calls import WORKER_WAITING
 from opserve_client.errors import OpServeError, UnavailableError
 
 _log = logging.getLogger(__name__)
@@ -45,7 +48,14 @@ class Worker(Protocol):
     def held(self) -> int:
         """The bytes of its handles."""
 
+    @property
+    def waiting(self) -> bool:
+        """Whether its running call waits for a host."""
+
     async def start(self) -> None: ...
+
+    async def check_patience(self) -> None:
+        """Before work that cannot be turned away later: refuse it if a host is holding this up."""
 
     async def call(self, method: str, arguments: Document, caller: Caller | None = None) -> Reply:
         """Run a call after those that came before it."""
@@ -66,14 +76,17 @@ class LocalWorker:
         index: int,
         device: str,
         spawn: Callable[[str, str], Awaitable[Process]],
-        snapshots: Callable[[], Iterable[Snapshot]],
+        sources: Callable[[], Iterable[Source]],
+        hosts: Hosts,
         call_timeout: float,
     ) -> None:
-        """`spawn` takes a device and a place in handles. `snapshots` gives what is loaded."""
+        """`spawn` takes a device and a place in handles. `sources` gives what is loaded."""
         self.index, self.device, self.generation, self.pending = index, device, 0, 0
         self.restarts: Counter[str] = Counter()
-        self._spawn, self._snapshots, self._call_timeout = spawn, snapshots, call_timeout
-        self._queue = Queue()
+        self._spawn, self._sources, self._call_timeout = spawn, sources, call_timeout
+        self._hosts, self._queue = hosts, Queue()
+        self._task: asyncio.Future[Any] | None = None  # a host's, that the running call waits for
+        self._stalled = ""  # the operator of such a task, once others have lost patience
         self._process: Process | None = None
         self._settled = asyncio.Event()  # there is a process, or a reason why there is none
         self._trouble = ""
@@ -86,6 +99,20 @@ class LocalWorker:
     @property
     def held(self) -> int:
         return 0 if self._process is None else self._process.held
+
+    @property
+    def waiting(self) -> bool:
+        return self._task is not None and not self._task.done()
+
+    @property
+    def _place(self) -> str:
+        return f"{self.index}-{self.generation}"
+
+    async def check_patience(self) -> None:
+        if self._task is not None and self.waiting and not self._stalled:
+            await asyncio.wait([self._task], timeout=PATIENCE_SECONDS)
+        if self.waiting and self._stalled:
+            raise self._held_up()
 
     async def start(self) -> None:
         self._process = await self._start_process()
@@ -101,6 +128,8 @@ class LocalWorker:
     ) -> Reply:
         arrived, ran = time.monotonic(), caller.ran
         if not self._queue.enter_now(brief):
+            if self._stalled and _can_be_refused(caller):
+                raise self._held_up()
             await self._queue.wait(caller, brief)
         try:
             while True:
@@ -130,11 +159,38 @@ class LocalWorker:
         if process is not None:
             await process.stop(self._call_timeout)
 
+    def _attend(self, place: str, parcel: Parcel, caller: Caller) -> asyncio.Future[Any]:
+        host, task = parcel.open()
+        self._task = outcome = self._hosts.ask(place, host, task, caller)
+        alarm = outcome.get_loop().call_later(PATIENCE_SECONDS, self._stall, task["op"])
+        outcome.add_done_callback(lambda _: self._resume(alarm))
+        return outcome
+
+    def _stall(self, operator: str) -> None:
+        """Turn away the calls that wait, since the host itself may be waiting for one of them."""
+        self._stalled = operator
+        for caller in filter(_can_be_refused, self._queue.callers()):
+            caller.refuse(self._held_up())
+
+    def _resume(self, alarm: asyncio.TimerHandle) -> None:
+        alarm.cancel()
+        self._task, self._stalled = None, ""
+
+    def _held_up(self) -> OpServeError:
+        return UnavailableError(
+            f"worker {self.index} is waiting for the host of {self._stalled}, so it cannot take "
+            "this call; a hosted operator can call only the other workers",
+            WORKER_WAITING,
+        )
+
     def _lose(self, process: Process) -> None:
         """Whoever sees a death first records it, so no caller hears of it before the books."""
         if self._process is process:
             self._process = None
             self._settled.clear()
+            self._hosts.forget(self._place)
+            if self._task is not None and self.waiting:
+                self._task.set_result({})
             self.generation += 1
             cause, how, stack, request_id = process.ended.result()
             self.restarts[cause] += 1
@@ -163,14 +219,20 @@ class LocalWorker:
             backoff = min(2 * backoff, _MAX_BACKOFF)
 
     async def _start_process(self) -> Process:
-        process = await self._spawn(self.device, f"{self.index}-{self.generation}")
+        process = await self._spawn(self.device, self._place)
+        process.attend = partial(self._attend, self._place)
         try:
-            replayed: list[Snapshot] = []
-            while replayed != (snapshots := list(self._snapshots())):  # a load may be under way
-                seconds = load_seconds(self._call_timeout) * (1 + len(snapshots))
-                await process.call("serve_libraries", {"snapshots": snapshots}, seconds)
-                replayed = snapshots
+            replayed: list[Source] = []
+            while replayed != (sources := list(self._sources())):  # a load may be under way
+                seconds = load_seconds(self._call_timeout) * (1 + len(sources))
+                await process.call("serve_libraries", {"sources": sources}, seconds)
+                replayed = sources
         except BaseException:
             process.kill()
             raise
         return process
+
+
+def _can_be_refused(caller: Caller) -> bool:
+    """The gateway's own calls, which have no request, must run."""
+    return bool(caller.request_id) and not caller.committed

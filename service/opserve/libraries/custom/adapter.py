@@ -17,7 +17,7 @@ from opserve.libraries.custom.mx.codes import DTYPE_CODES
 from opserve.libraries.custom.mx.context import current_context
 from opserve.libraries.custom.mx.ndarray import NDArray, wrap
 from opserve.libraries.custom.mx.operator import CustomOp, CustomOpProp
-from opserve_client._names import count, quote
+from opserve_client._names import quote
 from opserve_client._spelling import spell
 from opserve_client.errors import UnprocessableError
 
@@ -54,11 +54,7 @@ class CustomOperator(Operator):
 
     def _form(self, attrs: Mapping[str, Any], input_count: int | None) -> Form:
         form = CustomForm(self, attributes.spelled(self.info.name, attrs))
-        if input_count not in (None, len(form.inputs)):
-            raise UnprocessableError(
-                f"{form.name} needs {count(len(form.inputs), 'input')} "
-                f"({', '.join(form.inputs)}), got {input_count}"
-            )
+        form.check_input_count(input_count)
         return form
 
     @contextmanager
@@ -107,17 +103,9 @@ class CustomForm(Form):
         with self.operator.running("inference"):
             found = inference.infer(self._new_prop(), self.counts, inputs[:start])
         return Inferred(
-            self._merge("input", self.inputs, found[:start] + found[end:], inputs),
-            self._merge("output", self.outputs, found[start:end], outputs),
+            self.merged("input", self.inputs, found[:start] + found[end:], inputs),
+            self.merged("output", self.outputs, found[start:end], outputs),
         )
-
-    def _merge(
-        self, noun: str, names: Sequence[str], found: Sequence[Spec], given: Sequence[Spec]
-    ) -> tuple[Spec, ...]:
-        for name, wanted, spec in zip(names, found, given, strict=True):
-            if not wanted.admits(spec):
-                raise UnprocessableError(f"{self.name}: {noun} {name} must be {wanted}, got {spec}")
-        return tuple(map(Spec.merge, given, found))
 
     def create(self, ctx: Context, inputs: Sequence[Spec], init: Mapping[str, Tensor]) -> Kernel:
         for name in init:

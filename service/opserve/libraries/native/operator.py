@@ -41,8 +41,7 @@ class NativeOperator(Operator):
         if self.functions.missing:
             raise needs_subgraph(self.info.name)
         form = NativeForm(self, attrs)
-        if input_count is not None:
-            form.check_input_count(input_count)
+        form.check_input_count(input_count)
         return form
 
     def form_over(self, attrs: Mapping[str, str], subgraph: Subgraph) -> Form:
@@ -68,12 +67,6 @@ class NativeForm(Form):
         self.kept_inputs = tuple(range(len(self.inputs)))
         self.kept_outputs = tuple(range(len(self.outputs)))
         self.inference = Inference(self)
-
-    def check_input_count(self, given: int) -> None:
-        if given != len(self.inputs):
-            raise UnprocessableError(
-                f"{self.name} needs {count(len(self.inputs), 'input')}, got {given}"
-            )
 
     def _infer(self, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Inferred:
         self.check_input_count(len(inputs))

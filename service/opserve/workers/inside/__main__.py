@@ -44,6 +44,7 @@ def main(config: Config, calls: int, lender: int, black_box: int) -> None:
     np.seterr(all="ignore")  # NaN and the infinities are ordinary results
     state = State(config)
     channel = Channel(calls, lender, black_box, state)
+    state.ask = channel.ask
     gc.freeze()  # collections then pass over all that was imported
     try:
         channel.serve(_answer)

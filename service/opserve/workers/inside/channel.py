@@ -7,6 +7,7 @@ import select
 import socket
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ class Channel:
         self._poller = select.poll()
         self._poller.register(calls, select.POLLIN)
         self._unread, self._brisk = b"", False
+        self._early: deque[bytes] = deque()  # calls that came while it waited for a host
         self._mark = mmap.mmap(black_box, SERIAL.size)
         self._started = 0
         self._state, self._packer = state, Packer()
@@ -43,6 +45,26 @@ class Channel:
                 self._calls.sendall(self._answer(answer))
         except ConnectionError:
             return
+
+    def ask(self, host: str, task: Document) -> Document:
+        """In mid-call, have a host perform a task."""
+        parcel = self._packer.pack((host, task))
+        body, count, length = frames.body_of(parcel, None), len(parcel.buffers), len(parcel.pickled)
+        try:
+            self._calls.sendall(HEADER.pack(frames.ASKING, count, length, len(body), 0) + body)
+            while not HEADER.unpack_from(frame := self._receive())[0] & frames.ASKING:
+                self._early.append(frame)
+        except ConnectionError:  # the server is stopping, and has ended its hosts
+            return {}
+        _, count, length, _, _ = HEADER.unpack_from(frame)
+        parcel = frames.parcel_of(frame, HEADER.size, count, length, None)
+        outcome: Document | Exception = pickle.loads(parcel.pickled, buffers=parcel.buffers)
+        if isinstance(outcome, Exception):
+            try:
+                raise outcome
+            finally:
+                del outcome  # a cycle through this frame would hold on to the call's tensors
+        return outcome
 
     def _receive(self) -> bytes:
         """The next frame."""
@@ -77,7 +99,7 @@ class Channel:
         return b"".join(parts)
 
     def _answer(self, answer: Answer) -> bytes:
-        state, body = self._state, self._receive()
+        state, body = self._state, self._early.popleft() if self._early else self._receive()
         flags, count, length, _, state.memory.room = HEADER.unpack_from(body)
         self._started += 1
         SERIAL.pack_into(self._mark, 0, self._started)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from opserve.core.tensors import Shape, Spec, Storage
+from opserve.core.tensors import Shape, Spec, Storage, read_spec
 from opserve.graph import binding, report
 from opserve.graph.executor import Executor, Site
 from opserve.graph.graph import Graph, check_supported, form_of
@@ -64,7 +64,7 @@ def infer_symbol(
         "aux": map(graph.variables.__getitem__, graph.aux),
     }
     return {
-        part: [values.describe_spec(graph.names[value], specs[value]) for value in chosen]
+        part: [values.describe_port(graph.names[value], specs[value]) for value in chosen]
         for part, chosen in parts.items()
     }
 
@@ -200,7 +200,7 @@ def _ports(state: State, node: Node, input_count: int | None) -> Document:
 
 def to_specs(shapes: Shapes, dtypes: Names, stypes: Names) -> dict[str, Spec]:
     return {
-        name: values.to_spec(shapes.get(name), dtypes.get(name), stypes.get(name))
+        name: read_spec(shapes.get(name), dtypes.get(name), stypes.get(name))
         for name in (*shapes, *dtypes, *stypes)
     }
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from opserve import libraries
 from opserve.core.operator import clear_caches
 from opserve.core.registry import Library, LibraryInfo
-from opserve.libraries import Snapshot
+from opserve.libraries import Snapshot, Source, hosted
 from opserve.workers.inside.state import State
 from opserve_client.errors import OpServeError
 
@@ -19,14 +19,14 @@ def describe_standard(state: State) -> LibraryInfo:
     return state.standard.info
 
 
-def stage_library(state: State, snapshot: Snapshot) -> LibraryInfo:
-    state.staged = libraries.load(snapshot)
+def stage_library(state: State, source: Source) -> LibraryInfo:
+    state.staged = _load(state, source)
     return state.staged.info
 
 
-def serve_libraries(state: State, snapshots: Sequence[Snapshot]) -> None:
+def serve_libraries(state: State, sources: Sequence[Source]) -> None:
     """Serve exactly these libraries. Live objects keep the code that they have."""
-    digests = {snapshot.name: snapshot.digest for snapshot in snapshots}
+    digests = {source.name: source.digest for source in sources}
     staged, state.staged = state.staged, None
     if staged is not None and digests.get(staged.name) == staged.digest:
         _serve(state, staged)
@@ -34,16 +34,22 @@ def serve_libraries(state: State, snapshots: Sequence[Snapshot]) -> None:
         del state.libraries[name]
         state.registry.remove(name)
     clear_caches()
-    for snapshot in snapshots:
-        loaded = state.libraries.get(snapshot.name)
+    for source in sources:
+        loaded = state.libraries.get(source.name)
         try:
-            if loaded is None or loaded.digest != snapshot.digest:
-                _serve(state, libraries.load(snapshot))
+            if loaded is None or loaded.digest != source.digest:
+                _serve(state, _load(state, source))
         except OpServeError as error:
             # A sibling file has gone, say. The other libraries should not go down with it.
-            _log.error("a worker serves without %r: %r", snapshot.name, str(error))
+            _log.error("a worker serves without %r: %r", source.name, str(error))
 
 
 def _serve(state: State, library: Library) -> None:
     state.registry.add(library)
     state.libraries[library.name] = library
+
+
+def _load(state: State, source: Source) -> Library:
+    return (
+        libraries.load(source) if isinstance(source, Snapshot) else hosted.load(source, state.ask)
+    )

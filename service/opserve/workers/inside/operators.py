@@ -6,7 +6,7 @@ from typing import Any
 from opserve.core import calls
 from opserve.core.calls import Instance
 from opserve.core.operator import Form
-from opserve.core.tensors import DENSE, Shape, Spec, Storage, Tensor, nbytes, spec_of
+from opserve.core.tensors import DENSE, Shape, Spec, Storage, Tensor, nbytes, read_spec, spec_of
 from opserve.workers.inside import values
 from opserve.workers.inside.delivery import Delivery
 from opserve.workers.inside.state import State
@@ -39,8 +39,8 @@ def infer(
     default = Spec(None, None if dtypes else FLOAT32, None if stypes else DENSE)
     specs = calls.infer_with_defaults(form, _specs(shapes, dtypes, stypes), default)
     return {
-        "inputs": list(map(values.describe_spec, form.inputs, specs.inputs)),
-        "outputs": list(map(values.describe_spec, form.outputs, specs.outputs)),
+        "inputs": list(map(values.describe_port, form.inputs, specs.inputs)),
+        "outputs": list(map(values.describe_port, form.outputs, specs.outputs)),
     }
 
 
@@ -181,4 +181,4 @@ def _forward_reply(
 
 def _specs(shapes: Sequence[Shape | None], dtypes: Names, stypes: Names) -> list[Spec]:
     unknown = [None] * len(shapes)
-    return list(map(values.to_spec, shapes, dtypes or unknown, stypes or unknown))
+    return list(map(read_spec, shapes, dtypes or unknown, stypes or unknown))

@@ -14,6 +14,7 @@ from opserve.core.operator import Operator
 from opserve.core.registry import Library, Registry
 from opserve.core.tensors import Storage
 from opserve.graph.executor import Executor
+from opserve.libraries.hosted import Ask
 from opserve.workers.inside.memory import Memory
 from opserve.workers.inside.records import Records
 from opserve.workers.messages import Created, Document, Kind, owner_of, short, view_handle
@@ -31,6 +32,9 @@ _POISONED = 70  # an exit status
 
 
 class State:
+    ask: Ask
+    """Set once there is a channel."""
+
     def __init__(self, config: Config) -> None:
         self.config, self.device = config, open_device(config.device)
         self.memory = Memory(config.max_tensor_bytes, on_host=self.device is CPU)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from opserve.core.tensors import Spec, Storage, Tensor, spec_of
+from opserve.core.tensors import Spec, Storage, Tensor, describe_spec, spec_of
 from opserve.workers.inside.state import State
 from opserve.workers.messages import Document, ForeignWriteError, Ref, short
-from opserve_client._wire.tensors import DTYPE_NAMES, DTYPES, describe
+from opserve_client._wire.tensors import describe
 
 Value: TypeAlias = Tensor | Ref
 
@@ -48,10 +48,5 @@ def describe_array(state: State, handle: str, storage: Storage) -> Document:
     }
 
 
-def to_spec(shape: Sequence[int | None] | None, dtype: str | None, stype: str | None) -> Spec:
-    return Spec(None if shape is None else tuple(shape), DTYPES[dtype] if dtype else None, stype)
-
-
-def describe_spec(name: str, spec: Spec) -> Document:
-    dtype = None if spec.dtype is None else DTYPE_NAMES[spec.dtype]
-    return {"name": name, "shape": spec.shape, "dtype": dtype, "stype": spec.stype}
+def describe_port(name: str, spec: Spec) -> Document:
+    return {"name": name, **describe_spec(spec)}

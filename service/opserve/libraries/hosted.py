@@ -1,0 +1,174 @@
+"""Operators that run in a host: each step is a task, which the worker asks it to perform."""
+
+import itertools
+import secrets
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from opserve.core.context import Context
+from opserve.core.errors import OperatorError
+from opserve.core.operator import Form, Inferred, Kernel, Operator, OperatorInfo
+from opserve.core.registry import Library
+from opserve.core.tensors import DENSE, Spec, Tensor, describe_spec, read_spec, spec_of
+from opserve_client._names import count
+
+Document: TypeAlias = dict[str, Any]
+Ask: TypeAlias = Callable[[str, Document], Document]
+"""Has the host with this digest perform a task, and gives the result."""
+
+_process, _serials = secrets.token_hex(8), itertools.count()
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What a host lends. It stands where a file's snapshot would."""
+
+    name: str
+    digest: str  # tells this host from others of its name
+    ops: tuple[OperatorInfo, ...]
+    checking: frozenset[str]  # the operators that check their own records
+
+
+def load(registration: Registration, ask: Ask) -> Library:
+    operators = (HostedOperator(info, registration, ask) for info in registration.ops)
+    return Library(registration.name, registration.digest, tuple(operators))
+
+
+class HostedOperator(Operator):
+    def __init__(self, info: OperatorInfo, registration: Registration, ask: Ask) -> None:
+        self.info, self._digest, self._ask = info, registration.digest, ask
+        self.checks_records = info.name in registration.checking
+
+    def ask(self, kind: str, **details: Any) -> Document:
+        return self._ask(self._digest, {"kind": kind, "op": self.info.name, **details})
+
+    def _form(self, attrs: Mapping[str, Any], input_count: int | None) -> Form:
+        described = self.ask("describe", attrs=attrs, input_count=input_count)["form"]
+        form = HostedForm(self, attrs, described)
+        form.check_input_count(input_count)
+        return form
+
+
+class HostedForm(Form):
+    operator: HostedOperator
+
+    def __init__(self, operator: HostedOperator, attrs: Mapping[str, Any], form: Document) -> None:
+        self.operator, self._attrs, needs = operator, attrs, form["needs"]
+        self.inputs, self.outputs = tuple(form["inputs"]), tuple(form["outputs"])
+        self.mutated = self._positions(form["mutated"], self.inputs)
+        self.read_inputs = self._positions(form["reads"], self.inputs)
+        self.kept_inputs = self._positions(needs["inputs"], self.inputs)
+        self.kept_outputs = self._positions(needs["outputs"], self.outputs)
+        self.needed_grads = self._positions(needs["out_grads"], self.outputs)
+
+    def create(self, ctx: Context, inputs: Sequence[Spec], init: Mapping[str, Tensor]) -> Kernel:
+        instance = f"{_process}-{next(_serials)}"
+        self.operator.ask(
+            "create",
+            instance=instance,
+            attrs=self._attrs,
+            inputs=list(map(describe_spec, inputs)),
+            init={name: ctx._device.get(tensor) for name, tensor in init.items()},
+            seed=ctx._seed,
+        )
+        return HostedKernel(self, instance)
+
+    def _infer(self, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Inferred:
+        sides = {"inputs": [*map(describe_spec, inputs)], "outputs": [*map(describe_spec, outputs)]}
+        found = self.operator.ask("infer", attrs=self._attrs, **sides)["specs"]
+        inputs = self._merge("input", self.inputs, found["inputs"], inputs)
+        outputs = self._merge("output", self.outputs, found["outputs"], outputs)
+        if all(spec.stype for spec in inputs):
+            outputs = tuple(spec.merge(Spec(stype=DENSE)) for spec in outputs)
+        return Inferred(inputs, outputs)
+
+    def _merge(
+        self, noun: str, names: Sequence[str], found: Sequence[Document], given: Sequence[Spec]
+    ) -> tuple[Spec, ...]:
+        if len(found) != len(names):
+            raise OperatorError(
+                f"{self.name} has {count(len(names), noun)}, but its host inferred {len(found)}"
+            )
+        return self.merged(noun, names, [read_spec(**spec) for spec in found], given)
+
+    def _positions(self, given: Sequence[int] | None, names: Sequence[str]) -> tuple[int, ...]:
+        if given is None:
+            return tuple(range(len(names)))
+        if max(given, default=-1) >= len(names):
+            raise OperatorError(
+                f"{self.name}: its host names position {max(given)} of only ({', '.join(names)})"
+            )
+        return tuple(sorted(set(given)))
+
+
+class HostedKernel(Kernel):
+    def __init__(self, form: HostedForm, instance: str) -> None:
+        self._form, self._instance = form, instance
+        self._live = weakref.WeakValueDictionary[int, Context]()  # by turn
+
+    def forward(
+        self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]
+    ) -> Sequence[Tensor]:
+        self._live[ctx._turn] = ctx
+        # The auxiliary states themselves, not a record of them: a backward may update them.
+        ctx._saved.aux = {index: inputs[index] for index in self._form.mutated}
+        return self._run("forward", "outputs", ctx, {"inputs": inputs})
+
+    def backward(
+        self,
+        ctx: Context,
+        out_grads: Sequence[Tensor],
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor | None],
+    ) -> Sequence[Tensor | None]:
+        tensors = {"out_grads": out_grads, "inputs": inputs, "outputs": outputs}
+        return self._run("backward", "grads", ctx, tensors)
+
+    def close(self) -> None:
+        self._form.operator.ask("destroy", instance=self._instance)
+
+    def _run(
+        self,
+        kind: str,
+        key: str,
+        ctx: Context,
+        tensors: Mapping[str, Sequence[Tensor | None]],
+    ) -> list[Tensor | None]:
+        form, device = self._form, ctx._device
+        result = form.operator.ask(
+            kind,
+            instance=self._instance,
+            **{role: _moved(device.get, each) for role, each in tensors.items()},
+            input_specs=list(map(describe_spec, ctx._specs[0])),
+            output_specs=list(map(describe_spec, ctx._specs[1])),
+            recorded=ctx._recorded,
+            is_train=ctx.is_train,
+            seed=ctx._seed,
+            turn=ctx._turn,
+            keep=list(self._live),
+            wanted=[index for index, name in enumerate(form.inputs) if ctx.needs_grad(name)],
+        )
+        ctx._drew |= result["drew_random"]
+        if result["mutated"] is not None:
+            self._write_back(getattr(ctx._saved, "aux", {}), _moved(device.put, result["mutated"]))
+        return _moved(device.put, result[key])
+
+    def _write_back(self, aux: Mapping[int, Tensor], values: Sequence[Tensor | None]) -> None:
+        form = self._form
+        if len(values) != len(form.inputs):
+            raise OperatorError(f"{form.name}: `mutated` must have one entry for each input")
+        changes = [(index, aux[index], values[index]) for index in aux if values[index] is not None]
+        for index, target, value in changes:
+            if not spec_of(target) == spec_of(value) == spec_of(value)._replace(stype=DENSE):
+                raise OperatorError(
+                    f"{form.name}: {form.inputs[index]} must stay dense {spec_of(target)}, but "
+                    f"its host gave {spec_of(value)}"
+                )
+        for _, target, value in changes:
+            target[...] = value
+
+
+def _moved(move: Callable[[Tensor], Tensor], tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else move(tensor) for tensor in tensors]
