@@ -1,4 +1,4 @@
-"""FastAPI's part: the OpenAPI document, its page, the probes, and paths that match nothing."""
+"""FastAPI's part: the OpenAPI document, the pages, the probes, and paths that match nothing."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message
 
 from opserve.gateway.exchange import Exchange, Response
-from opserve.gateway.routes import probes
+from opserve.gateway.routes import console, probes
 from opserve_client._version import __version__
 
 _DESCRIPTION = """\
@@ -23,13 +23,15 @@ little-endian bytes of its tensors, with the JSON part's length in the header
 
 class Site:
     def __init__(self, routers: Iterable[fastapi.APIRouter], **state: Any) -> None:
+        routers = (*routers, probes.router, console.router)
         self.asgi = fastapi.FastAPI(
             title="opserve",
             version=__version__,
             description=_DESCRIPTION,
-            routes=[route for router in (*routers, probes.router) for route in router.routes],
+            routes=[route for router in routers for route in router.routes],
             exception_handlers={HTTPException: _pass_on},
             redirect_slashes=False,
+            docs_url=None,
             redoc_url=None,
             separate_input_output_schemas=False,
             # Paths hold handles, which are secrets.

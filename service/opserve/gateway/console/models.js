@@ -1,0 +1,132 @@
+// The models: calling one, and its graph.
+
+import { get, path } from "./api.js";
+import { badge, card, code, disclosure, fill, html, markCurrent, note, present, row } from "./dom.js";
+import { field, form, submit, textArea, textBox } from "./fields.js";
+import { bytes, plural } from "./format.js";
+import { graphView } from "./graph.js";
+import { isObject, parseField } from "./json.js";
+import { jsonView, outcome, specsView, tensorView } from "./results.js";
+import { Ones } from "./tensors.js";
+
+export async function modelsView() {
+  const { models } = await get("v1/models");
+  if (!models.length) {
+    const how = note("Start the server with ", code("--model NAME=SOURCE"), " to serve one.");
+    return { element: card("No models", how) };
+  }
+  const links = models.map(({ name }) => html("a", { href: path`#/models/${name}` }, name));
+  const list = html("nav", { class: "tabs", "aria-label": "Models" }, links);
+  const detail = html("div");
+
+  function open(name) {
+    const model = name ? models.find((model) => model.name === name) : models[0];
+    markCurrent(list, path`#/models/${model?.name}`);
+    present(detail, () => {
+      if (!model) throw new Error(`No model is called ${name}.`);
+      return modelPage(model);
+    });
+  }
+  return { element: html("div", { class: "stack" }, list, detail), open };
+}
+
+function modelPage(model) {
+  const { name, device, labels, takes } = model;
+  const [result, graph] = [html("div"), html("div")];
+  const run = (make) => present(result, make);
+  present(graph, async () => graphView(await get(path`v1/models/${name}/graph`)));
+
+  const tensors = tensorForm(model, run);
+  const ways = takes === "tensors"
+    ? tensors
+    : [dropZone(model, run), disclosure("Give it tensors instead", tensors)];
+  const title = row(html("h1", {}, name), badge(device), labels > 0 && badge(plural(labels, "label")));
+  const specs = disclosure("Inputs and outputs",
+    specsView("Input", model.inputs), specsView("Output", model.outputs));
+  return html("div", { class: "model" },
+    html("section", { class: "card" }, title, specs, ways, result), card("Graph", graph));
+}
+
+function dropZone({ name, takes }, run) {
+  const noun = takes === "image" ? "an image" : "a file";
+  const [preview, caption] = [html("span"), html("span", { class: "note" })];
+
+  function predict(file) {
+    if (!file) return;
+    const src = URL.createObjectURL(file);
+    const release = () => URL.revokeObjectURL(src);
+    const image = html("img", { src, alt: "", onload: release, onerror: () => release(image.remove()) });
+    fill(preview, image);
+    fill(caption, `${file.name} · ${bytes(file.size)}`);
+    const call = { kind: "model", name, method: "predict", body: file, target: path`predictions/${name}` };
+    run(() => outcome(call, (reply) => (isRanking(reply) ? ranking(reply) : jsonView(reply))));
+  }
+
+  const picker = html("input", {
+    type: "file",
+    accept: takes === "image" && "image/jpeg,image/png",
+    onchange: () => {
+      predict(picker.files[0]);
+      picker.value = ""; // so that the same file can be chosen again
+    },
+  });
+  const hover = (over) => (event) => {
+    event.preventDefault();
+    zone.classList.toggle("over", over);
+  };
+  const ondrop = (event) => {
+    hover(false)(event);
+    predict(event.dataTransfer.files[0]);
+  };
+  const events = { ondragover: hover(true), ondragleave: hover(false), ondrop };
+  const words = html("span", {}, html("strong", {}, `Drop ${noun} here, or choose one`), caption);
+  const zone = html("label", { class: "drop", ...events }, picker, preview, words);
+  return zone;
+}
+
+const isRanking = (reply) =>
+  Array.isArray(reply) && reply.length > 0 &&
+  reply.every((item) => typeof item?.probability === "number" && "class" in item);
+
+const ranking = (classes) =>
+  html("ol", { class: "ranking" }, classes.map(({ class: name, probability }) =>
+    html("li", {},
+      html("span", {}, String(name)),
+      html("meter", { value: probability, "aria-hidden": true }),
+      html("span", {}, `${(probability * 100).toFixed(1)}%`))));
+
+function tensorForm({ name, inputs }, run) {
+  const fields = inputs.map(tensorField);
+  const send = () => {
+    const body = { inputs: Object.fromEntries(fields.map(({ read }) => read())) };
+    const call = { kind: "model", name, method: "forward", body, target: path`v1/models/${name}/forward` };
+    return outcome(call, ({ outputs, output_names: names }) =>
+      outputs.map((tensor, i) => tensorView(names[i], tensor)));
+  };
+  return form(() => run(send), fields.map(({ element }) => element), row(submit("Forward")));
+}
+
+function tensorField({ name, shape, dtype: declared }) {
+  const dtype = declared ?? "float32";
+  // The first axis is usually the batch, and the others the sides of an image.
+  const guess = shape?.map((extent, axis) => extent ?? (axis ? 64 : 1));
+  const extents = textBox({ value: guess?.join(", "), placeholder: "1, 3, 224, 224" });
+  const values = textArea("", { placeholder: "Ones" });
+
+  function tensor() {
+    if (values.value.trim()) {
+      const data = parseField(name, values.value);
+      return isObject(data) || dtype === "float32" ? data : { dtype, data };
+    }
+    if (!/^[[(]?\s*\d[\d\s,x×]*[\])]?$/.test(extents.value.trim())) {
+      throw new Error(`${name} needs values, or a shape such as 1, 3, 224, 224`);
+    }
+    return new Ones(extents.value.match(/\d+/g).map(Number), dtype);
+  }
+
+  const element = [
+    field(`Shape of ${name}`, extents, dtype),
+    field(`Values of ${name}`, values, "nested lists, which override the shape"),
+  ];
+  return { element, read: () => [name, tensor()] };
+}

@@ -1,0 +1,87 @@
+// The catalogue of operators.
+
+import { get, path } from "./api.js";
+import { badge, fill, html, markCurrent, note, paragraphs, present, row } from "./dom.js";
+import { form, matches, searchBox } from "./fields.js";
+import { plural } from "./format.js";
+import { trialForm } from "./trial.js";
+
+const FIRST = "FullyConnected";
+
+export async function operatorsView() {
+  const { ops } = await get("v1/ops");
+  // A server's own operators come first, and names that start with _ last.
+  const place = (op) => (op.library === "standard") + op.name.startsWith("_");
+  ops.sort((a, b) => place(a) - place(b) || a.name.localeCompare(b.name, "en"));
+
+  const search = searchBox("Search operators", filter);
+  const count = html("p", { class: "note", role: "status" });
+  const list = html("nav", { class: "list", "aria-label": "Operators", onkeydown: step });
+  const detail = html("div", { class: "stack" });
+  let chosen;
+
+  function filter() {
+    const query = search.value.trim().toLowerCase();
+    const found = ops.filter((op) => matches(query, op.name, op.aliases, op.library, op.doc));
+    const closeness = ({ name, aliases }) =>
+      (name.toLowerCase() === query) + matches(query, name) + matches(query, name, aliases);
+    found.sort((a, b) => closeness(b) - closeness(a));
+    fill(list, found.map(link));
+    fill(count, plural(found.length, "operator"));
+    mark();
+  }
+
+  /** Tab stops at one link only, and the arrow keys reach the rest. */
+  function mark() {
+    markCurrent(list, path`#/operators/${chosen}`);
+    const stop = list.querySelector("[aria-current]") ?? list.firstChild;
+    for (const item of list.children) item.tabIndex = item === stop ? 0 : -1;
+    return stop;
+  }
+
+  function open(name) {
+    const wanted = name || FIRST;
+    const op = ops.find((op) => op.name === wanted) ?? ops.find((op) => op.aliases.includes(wanted));
+    chosen = op?.name;
+    present(detail, async () => {
+      if (!op) throw new Error(`No operator is called ${wanted}.`);
+      const shown = [summary(op), await trialForm(op)];
+      reveal(mark(), list);
+      return shown;
+    });
+  }
+
+  filter();
+  const finder = form(() => list.firstChild?.click(), search);
+  const side = html("aside", { class: "card" }, finder, count, list);
+  return { element: html("div", { class: "catalogue" }, side, detail), open };
+}
+
+const link = ({ name, library }) =>
+  html("a", { href: path`#/operators/${name}` },
+    html("span", {}, name), library !== "standard" && html("small", {}, library));
+
+function step(event) {
+  const { previousSibling, nextSibling } = event.target;
+  const next = { ArrowUp: previousSibling, ArrowDown: nextSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.focus();
+}
+
+/** Scrolls the list, and unlike `scrollIntoView` never the page. */
+function reveal(item, list) {
+  const below = item?.offsetTop - list.scrollTop;
+  if (below < 0 || below > list.clientHeight - item?.offsetHeight) {
+    list.scrollTop = item.offsetTop - list.clientHeight / 3;
+  }
+}
+
+function summary({ name, library, devices, stateful, backward, signature, doc, aliases }) {
+  const traits = [library, ...devices, stateful && "stateful", backward === false && "no backward"];
+  return html("section", { class: "card" },
+    row(html("h1", {}, name), traits.map((trait) => trait && badge(trait))),
+    paragraphs(doc),
+    signature && html("pre", { class: "wraps" }, signature),
+    aliases.length > 0 && note(`Also called ${aliases.join(", ")}`));
+}

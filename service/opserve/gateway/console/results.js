@@ -1,0 +1,94 @@
+// Making a call, and showing its reply beside the code that repeats it.
+
+import { request } from "./api.js";
+import { badge, button, code, failure, html, note, row, table } from "./dom.js";
+import { clip, duration, extents } from "./format.js";
+import { spell } from "./json.js";
+import { curl, python } from "./snippets.js";
+import { sizeOf } from "./tensors.js";
+
+const MOST_VALUES = 600;
+const MOST_CHARACTERS = 20_000;
+
+/** `call` is as in snippets.js, and `draw` shows its reply. */
+export async function outcome(call, draw) {
+  const start = performance.now();
+  const shown = await request("POST", call.target, call.body).then((reply) => {
+    const took = note(`Answered in ${duration((performance.now() - start) / 1000)}`);
+    const save = saver("reply.json", () => JSON.stringify(reply));
+    return [html("div", { class: "row spread" }, took, save), draw(reply)];
+  }, failure);
+  const { text, attachment } = curl(call);
+  return html("div", { class: "stack outcome" },
+    html("section", { class: "stack", "aria-label": "Reply", "aria-live": "polite" }, shown),
+    snippet("curl", text, attachment && saver("request.json", () => attachment)),
+    snippet("Python", python(call)));
+}
+
+const block = (text) => html("pre", { tabindex: 0 }, text);
+
+function snippet(title, text, extra) {
+  const shown = block(text);
+  const copy = button("Copy", async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      copy.textContent = "Copied";
+    } catch {
+      // A page has no clipboard over plain HTTP, except on loopback.
+      getSelection().selectAllChildren(shown);
+      copy.textContent = "Selected";
+    }
+  }, { class: "quiet", onblur: () => (copy.textContent = "Copy") });
+  const heading = html("div", { class: "row spread" }, html("h3", {}, title), row(extra, copy));
+  return html("section", { class: "snippet", "aria-label": title }, heading, shown);
+}
+
+const saver = (name, text) =>
+  button(`Save ${name}`, () => {
+    const href = URL.createObjectURL(new Blob([text()], { type: "application/json" }));
+    html("a", { href, download: name }).click();
+    URL.revokeObjectURL(href);
+  }, { class: "quiet" });
+
+export const jsonView = (value) =>
+  block(clip(typeof value === "string" ? value : spell(value), MOST_CHARACTERS));
+
+export const specsView = (heading, specs) =>
+  table([heading, "Shape", "Type", "Storage"], specs.map(({ name, shape, dtype, stype }) =>
+    [code(name), extents(shape), dtype ?? "?", stype ?? "?"]));
+
+export function tensorView(name, tensor) {
+  const title = html("h3", {}, name);
+  if (tensor === null) return row(title, note("none"));
+  const { shape, dtype, stype } = tensor;
+  return html("div", { class: "snippet" },
+    row(title, badge(extents(shape)), badge(dtype), stype && badge(stype)),
+    stype ? jsonView(tensor) : block(values(tensor)));
+}
+
+/** Aligned as NumPy prints them, with only the ends of each axis if there are many. */
+function values({ shape, dtype, data }) {
+  const ends = sizeOf(shape) > MOST_VALUES ? 3 : Infinity;
+  let width = 0;
+  const pick = (item) => {
+    if (!Array.isArray(item)) {
+      const text = number(item, dtype);
+      width = Math.max(width, text.length);
+      return text;
+    }
+    return (item.length > 2 * ends ? [...item.slice(0, ends), "…", ...item.slice(-ends)] : item).map(pick);
+  };
+  const write = (item, depth) => {
+    if (!Array.isArray(item)) return depth < shape.length ? item : item.padStart(width);
+    const gap = Array.isArray(item[0]) ? `,\n${" ".repeat(depth + 1)}` : ", ";
+    return `[${item.map((inner) => write(inner, depth + 1)).join(gap)}]`;
+  };
+  return write(pick(data), 0);
+}
+
+/** A float32 arrives as the nearest double, with digits that mean nothing. */
+function number(value, dtype) {
+  const text = value.rawJSON ?? String(value);
+  const digits = { float16: 4, float32: 7 }[dtype];
+  return digits && Number.isFinite(Number(text)) ? String(Number(Number(text).toPrecision(digits))) : text;
+}

@@ -1,0 +1,70 @@
+// The server: its workers, libraries and limits.
+
+import { get } from "./api.js";
+import { badge, card, code, facts, failure, html, row, table } from "./dom.js";
+import { bytes } from "./format.js";
+import { librariesCard } from "./libraries.js";
+import { live } from "./live.js";
+
+export async function serverView(signal) {
+  const [{ version, limits }, workers, libraries] = await Promise.all([
+    get("v1/server"),
+    live(signal, () => get("v1/server"), ({ workers }) => [totals(workers), workersCard(workers)]),
+    librariesCard(),
+  ]);
+  const title = row(html("h1", {}, "Server"), badge(`version ${version}`));
+  const parts = [title, workers.element, libraries, limitsCard(limits)];
+  return { element: html("div", { class: "stack" }, parts) };
+}
+
+function totals(workers) {
+  const sum = (key) => workers.reduce((total, worker) => total + (worker[key] ?? 0), 0);
+  return html("div", { class: "totals" }, facts([
+    ["Workers", workers.length],
+    ["Their memory", bytes(sum("memory_bytes"))],
+    ["Handles", sum("handles")],
+    ["Pending calls", sum("pending")],
+  ]));
+}
+
+function workersCard(workers) {
+  const most = Math.max(...workers.map((worker) => worker.memory_bytes ?? 0));
+  const columns = [
+    ["Worker", (_, index) => index],
+    ["State", state],
+    ["Device", (worker) => code(worker.device)],
+    workers.some((worker) => worker.node) && ["Node", (worker) => worker.node],
+    ["Memory", (worker) => memory(worker.memory_bytes, most)],
+    ["Handles", (worker) => `${worker.handles} · ${bytes(worker.handle_bytes)}`],
+    ["Pending", (worker) => worker.pending],
+    ["Threads", (worker) => worker.threads],
+    ["Restarts", (worker) => worker.restarts],
+    ["Process", (worker) => worker.pid ?? "–"],
+  ].filter(Boolean);
+  const rows = workers.map((worker, index) => columns.map(([, cell]) => cell(worker, index)));
+  const failures = workers.map((worker, index) =>
+    Object.entries(worker.failures ?? {}).map(([name, reason]) =>
+      failure(new Error(`Worker ${index} could not load ${name}: ${reason}`))));
+  return card("Workers", table(columns.map(([heading]) => heading), rows), failures);
+}
+
+function state({ pid, draining, pending }) {
+  if (draining) return badge("draining", "warning");
+  if (pid === null) return badge("restarting", "warning");
+  return badge(pending ? "busy" : "idle", "good");
+}
+
+function memory(resident, max) {
+  if (resident == null) return "unknown";
+  const bar = html("meter", { value: resident, max, "aria-hidden": true });
+  return html("span", { class: "gauge" }, bar, bytes(resident));
+}
+
+function limitsCard(limits) {
+  const shown = (name, value) => {
+    if (name.endsWith("_bytes")) return bytes(value);
+    return value.toLocaleString("en") + (/_(timeout|ttl)$/.test(name) ? " s" : "");
+  };
+  return card("Limits", facts(Object.entries(limits).map(([name, value]) =>
+    [code(`--${name.replaceAll("_", "-")}`), shown(name, value)])));
+}

@@ -1,0 +1,36 @@
+// Tensors, in the JSON forms that the server takes.
+
+import { extents } from "./format.js";
+import { isObject } from "./json.js";
+
+const MOST_ONES = 2 ** 24; // more would stall the tab
+
+export const sizeOf = (shape) => shape.reduce((size, extent) => size * extent, 1);
+
+/** A tensor of ones, which a snippet can name instead of listing. */
+export class Ones {
+  constructor(shape, dtype) {
+    if (sizeOf(shape) > MOST_ONES) {
+      throw new Error(`${extents(shape)} is too large for the console; use the SDK`);
+    }
+    Object.assign(this, { dtype, shape });
+  }
+
+  toJSON() {
+    return { ...this, data: Array(sizeOf(this.shape)).fill(1) };
+  }
+}
+
+export function specOf(tensor) {
+  const { shape, data, dtype = "float32", stype = "dense" } = isObject(tensor) ? tensor : { data: tensor };
+  return { shape: shape ?? (data == null ? null : measure(data)), dtype, stype };
+}
+
+const measure = (data) => (Array.isArray(data) ? [data.length, ...measure(data[0])] : []);
+
+/** Nested lists of this shape, holding `value(0)`, `value(1)` and so on. */
+export function nested(shape, value, start = 0) {
+  if (!shape.length) return value(start);
+  const [length, ...rest] = shape;
+  return Array.from({ length }, (_, i) => nested(rest, value, start + i * sizeOf(rest)));
+}
