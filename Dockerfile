@@ -5,12 +5,13 @@ ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
 ARG CUDA=""
+ARG EXTRAS=""
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 WORKDIR /source
 COPY . .
 RUN if [ -n "$CUDA" ]; then extras="cuda$CUDA,onnx-gpu"; else extras=onnx; fi \
     && python3 -m venv /opt/opserve \
-    && /opt/opserve/bin/pip install --no-cache-dir --constraint constraints.txt ".[$extras]"
+    && /opt/opserve/bin/pip install --no-cache-dir --constraint constraints.txt ".[$extras,vision${EXTRAS:+,$EXTRAS}]"
 RUN OPSERVE_CACHE_DIR=/opt/opserve/cache /opt/opserve/bin/python -m opserve.libraries.native.trampoline \
     && chmod -R a+rX /opt/opserve/cache
 # The check sees the server's variables, but not its flags. It asks only its own server, so it need

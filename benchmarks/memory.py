@@ -22,15 +22,15 @@ def growth(x: Tensor) -> dict[str, int]:
     with serve_opserve() as server, Client(server.url, transport="stream") as client:
         (worker,) = httpx.get(f"{server.url}/v1/server").raise_for_status().json()["workers"]
         pids = {"gateway": server.pid, "worker": worker["pid"]}
-        idle = {role: _status_bytes(pid, "VmRSS") for role, pid in pids.items()}
+        idle = {role: status_bytes(pid, "VmRSS") for role, pid in pids.items()}
         operator = client.op("relu")
         for _ in range(CALLS):
             if not np.array_equal(operator.forward([x])[0], expected):
                 raise BenchmarkError("opserve gave a wrong answer")
-        return {role: _status_bytes(pid, "VmHWM") - idle[role] for role, pid in pids.items()}
+        return {role: status_bytes(pid, "VmHWM") - idle[role] for role, pid in pids.items()}
 
 
-def _status_bytes(pid: int, field: str) -> int:
+def status_bytes(pid: int, field: str) -> int:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     fields = dict(line.split(":", 1) for line in lines)
     return int(fields[field].removesuffix("kB")) * 1024

@@ -92,11 +92,11 @@ def serve(
 
 
 @contextmanager
-def serve_opserve(*, gpu: bool = False) -> Iterator[Server]:
+def serve_opserve(*arguments: str, gpu: bool = False) -> Iterator[Server]:
     """Run opserve with one CPU worker of one thread, and no GPU workers unless `gpu`."""
     port = free_port()
     command = [sys.executable, "-m", "opserve", "serve", "--workers", "1", "--threads", "1"]
-    command += ["--host", HOST, "--port", str(port)]
+    command += ["--host", HOST, "--port", str(port), *arguments]
     variables = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with serve("opserve", command, port, ready_path="/readyz", variables=variables) as server:
         yield server

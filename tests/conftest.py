@@ -1,3 +1,4 @@
+import socket
 import sys
 from contextlib import ExitStack
 from functools import cache
@@ -98,3 +99,9 @@ def client(server, transport):
 def rest(server):
     with Rest(server.url, headers={"Opserve-Client": "the-tests-plain-client"}) as rest:
         yield rest
+
+
+@pytest.fixture
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]

@@ -5,6 +5,7 @@ from opserve_client._async import AsyncClient
 from opserve_client._batches import Batch
 from opserve_client._client import Client
 from opserve_client._executors import Executor
+from opserve_client._models import Model
 from opserve_client._operators import Inferred, Instance, Operator, Spec
 from opserve_client._params import load_params, save_params
 from opserve_client._records import Outputs, Record
@@ -41,6 +42,7 @@ __all__ = [
     "Inferred",
     "Instance",
     "MalformedError",
+    "Model",
     "NotFoundError",
     "OpServeError",
     "Operator",

@@ -9,6 +9,7 @@ from opserve_client import _convert
 from opserve_client._arrays import Array, to_value
 from opserve_client._batches import Batch
 from opserve_client._calls import Request, Steps, remote
+from opserve_client._models import Model
 from opserve_client._operators import Operator
 from opserve_client._params import load_params, save_params
 from opserve_client._session import Session
@@ -68,6 +69,14 @@ class Client:
     def op(self, name: str) -> Operator:
         """An operator by name or alias. The server is not asked until it is used."""
         return Operator(self._session, name)
+
+    @remote
+    def models(self) -> Steps[list[dict[str, Any]]]:
+        return list((yield Request("GET", "/v1/models"))["models"])
+
+    def model(self, name: str) -> Model:
+        """A named model. The server is not asked until it is used."""
+        return Model(self._session, name)
 
     @remote
     def array(self, value: Any, device: str | None = None) -> Steps[Array]:

@@ -61,14 +61,21 @@ class Executor(Remote):
 
     @remote
     def forward(
-        self, /, is_train: bool = False, *, record: bool = False, fetch: bool = True, **inputs: Any
+        self,
+        /,
+        is_train: bool = False,
+        *,
+        record: bool = False,
+        seed: int | None = None,
+        fetch: bool = True,
+        **inputs: Any,
     ) -> Steps[Outputs]:
         """Copy `inputs` into their arguments, and run. Without `fetch`, returns `outputs`.
 
         With `record`, the outputs have a `record` that a later backward can name.
         """
         inputs = _convert.keywords(inputs, "inputs")
-        flags = {"is_train": bool(is_train), "record": bool(record), "fetch": fetch}
+        flags = {"is_train": bool(is_train), "record": bool(record), "seed": seed, "fetch": fetch}
         reply = yield from self._run("/forward", {"inputs": self._to_values(inputs), **flags})
         scipy_class = _convert.scipy_class(inputs.values())
         fetched = (from_value(self._session, value, scipy_class) for value in reply["outputs"])

@@ -219,3 +219,9 @@ def test_device_groups_run_in_the_gpus_worker(start_server, env):
         assert executor.device == "gpu:0"
         assert "Name=bn, Device=cpu" in executor.debug_str()
         np.testing.assert_allclose(results[1:], [results[0]] * 2, 1e-4, 1e-5)
+
+
+def test_a_forward_can_have_a_seed_of_its_own(client):
+    executor = client.sym.Dropout(client.sym.var("x")).simple_bind("cpu", x=(64,))
+    first, other, again = (executor.forward(True, seed=n, x=np.ones(64))[0] for n in (1, 2, 1))
+    assert (first == again).all() and (first != other).any()

@@ -131,7 +131,7 @@ def test_a_graph_trains(client, classifier, wrap):
         return jnp.square(y).mean(), 0.1 * hidden.mean(0)
 
     assert_close(*(wrap(jax.value_and_grad(f, has_aux=True))(args) for f in (remote, local)))
-    eventually(lambda: not client.handles())
+    eventually(lambda: {lease["kind"] for lease in client.handles()} == {"executor"})
 
 
 @pytest.mark.parametrize("kind", ["operator", "instance", "symbol", "executor"])

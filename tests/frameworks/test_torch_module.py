@@ -178,3 +178,14 @@ def test_it_never_runs_on_zeros(classifier):
         Module(net, {"other": np.ones(2)})
     with pytest.raises(ValueError, match="did you mean 'features_output'"):
         Module(*classifier, outputs="feature_output")
+
+
+def test_recomputing_a_graph_replays_its_draws(client):
+    dropout, x = (
+        Module(client.sym.Dropout(client.sym.var("x")), {}),
+        torch.ones(64).requires_grad_(),
+    )
+    y = pytest.importorskip("torch.utils.checkpoint").checkpoint(dropout, x, use_reentrant=True)
+    y.sum().backward()
+    assert y.unique().tolist() == [0, 2]
+    torch.testing.assert_close(x.grad, y)

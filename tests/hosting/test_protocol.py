@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,7 +151,7 @@ def test_a_running_call_finishes_during_shutdown(own, pool):
     assert "Traceback" not in server.log
 
 
-def test_a_host_comes_back_after_a_restart(start_server):
+def test_a_host_comes_back_after_a_restart(start_server, unused_port):
     closed = []
 
     @op("x[] -> y[]")
@@ -163,14 +162,12 @@ def test_a_host_comes_back_after_a_restart(start_server):
         def close(self):
             closed.append(self)
 
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    server = start_server("--port", port)
+    server = start_server("--port", unused_port)
     with Client(server.url) as client, Host(client, steady):
         instance = client.op("steady").create([()])
         server.process.kill()
         server.process.wait()
-        start_server("--port", port)
+        start_server("--port", unused_port)
         eventually(lambda: len(client.libraries()) == 2)
         assert len(closed) == 1
         assert client.op("steady").forward([4])[0] == 4

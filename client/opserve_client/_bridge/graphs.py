@@ -47,7 +47,7 @@ class ExecutorCallee(Callee):
                 f"{self.label} has no gradient for {listing(map(quote, lacking))}; "
                 "bind it with a grad_req, or use the symbol instead"
             )
-        return _run(self.executor, inputs, options, zeroed=options.wanted)
+        return _run(self.executor, inputs, options._replace(seed=None), zeroed=options.wanted)
 
 
 class SymbolCallee(Repeatable):
@@ -88,8 +88,8 @@ class SymbolCallee(Repeatable):
         return self._by_process.setdefault(os.getpid(), _Executors(self)).run(inputs, options)
 
     def forward(self, inputs: Values, options: Options) -> Result:
-        """On a new executor, since only binding takes a seed."""
-        return _Executors(self).run(inputs, options)
+        """On a new executor if it has state, which must then be fresh."""
+        return (_Executors(self) if self.stateful else self).run(inputs, options)
 
     def backward(self, out_grads: OutGrads, inputs: Values, options: Options) -> Values:
         pullback = self.forward(inputs, options).pullback
@@ -194,9 +194,9 @@ def _run(
     zeroed: Sequence[str] = (),
 ) -> Result:
     """`zeroed` names the gradients that a backward might add to, and not overwrite."""
-    is_train, _, wanted = options
+    is_train, seed, wanted = options
     batch = Batch(executor._session)
-    batch.add(executor.forward, is_train, record=bool(wanted), inputs=inputs)
+    batch.add(executor.forward, is_train, record=bool(wanted), seed=seed, inputs=inputs)
     for name in read_back:
         batch.add(executor.aux_dict[name].numpy)
     outputs, *states = batch.run()

@@ -12,7 +12,7 @@ import numpy as np
 from opserve.cli import local
 from opserve.core.devices import CPU
 from opserve.core.tensors import Shape, Spec, Tensor, is_known
-from opserve.graph.checkpoint import Checkpoint, bind_checkpoint, choose_outputs, read_checkpoint
+from opserve.graph.checkpoint import Checkpoint, bind_checkpoint
 from opserve.graph.executor import Site
 from opserve.graph.graph import Graph
 from opserve.graph.onnx import runtime
@@ -51,10 +51,10 @@ def export(
     if not runtime.serves(CPU.kind):
         raise click.ClickException("checking the model needs ONNX Runtime; install the extra onnx")
     with local.plain_errors():
-        registry, checkpoint = local.load_registry(library_files), read_checkpoint(source)
-        heads = choose_outputs(checkpoint.symbol, list(layers), registry) or checkpoint.symbol
-        graph = Graph(heads, registry)
-        inputs = _inputs(checkpoint, graph, shapes)
+        registry, bundle = local.load_registry(library_files), local.read_model(source)
+        checkpoint, graph = bundle.checkpoint, local.graph_of(bundle, layers, registry)
+        declared = {n: s for n, s in local.declared_shapes(bundle).items() if n in graph.variables}
+        inputs = _inputs(checkpoint, graph, declared | shapes)
         site = Site(CPU, CPU, admit=lambda _, total: machine.check_free(total))
         with closing(bind_checkpoint(checkpoint, graph, site, inputs)) as executor:
             if lines := obstacles(executor.plan):

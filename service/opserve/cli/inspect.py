@@ -13,14 +13,13 @@ from opserve.cli import local
 from opserve.core.operator import Operator
 from opserve.core.registry import Library, Registry
 from opserve.core.tensors import Shape, Spec, is_known, spec_of
-from opserve.graph.checkpoint import Checkpoint, read_checkpoint
+from opserve.graph.checkpoint import Checkpoint
 from opserve.graph.graph import Graph, unsupported
 from opserve.graph.inference import infer
 from opserve.graph.plan import Plan
+from opserve.models.ports import likely_weights
 from opserve_client._names import printable
 from opserve_client._symbols.nodes import Heads, in_order
-
-_WEIGHTS = ("weight", "bias", "gamma", "beta", "parameters")  # if no file says which they are
 
 
 @click.command()
@@ -33,7 +32,8 @@ def inspect(source: str, shapes: dict[str, Shape], library_files: tuple[Path, ..
     SOURCE is as for `opserve run`. The parameter file may be missing.
     """
     with local.plain_errors():
-        registry, checkpoint = local.load_registry(library_files), read_checkpoint(source)
+        registry, bundle = local.load_registry(library_files), local.read_model(source)
+        checkpoint, shapes = bundle.checkpoint, local.declared_shapes(bundle) | shapes
         missing = _stand_in_for_unsupported(checkpoint.symbol, registry)
         graph = Graph(checkpoint.symbol, registry)
         graph.check_names(shapes, "--shape")
@@ -41,6 +41,10 @@ def inspect(source: str, shapes: dict[str, Shape], library_files: tuple[Path, ..
         specs = infer(graph, given | {name: Spec(shape) for name, shape in shapes.items()})
         for line in _report(checkpoint, graph, specs, missing):
             click.echo(printable(line))
+        if bundle.classes:
+            click.echo(f"It names {len(bundle.classes):,} classes.")
+        if bundle.handler is not None:
+            click.echo(printable(f"Its own handler, {bundle.handler}, would not be run."))
 
 
 def _report(
@@ -55,7 +59,7 @@ def _report(
         )
 
     read = Plan(graph, specs).needed
-    names = checkpoint.params or {n for n in graph.variables if n.endswith(_WEIGHTS)} | {*graph.aux}
+    names = checkpoint.params or likely_weights(graph)
     weights = {value for name, value in graph.variables.items() if name in names}
     others = [value for value in graph.variables.values() if value not in weights]
     yield f"Symbol: {checkpoint.symbol_file}"

@@ -11,7 +11,13 @@ import numpy as np
 from opserve import libraries
 from opserve.core.operator import Operator
 from opserve.core.registry import Registry
+from opserve.core.tensors import Shape, is_known
+from opserve.graph.checkpoint import choose_outputs
+from opserve.graph.graph import Graph
+from opserve.models.source import Bundle, read_source
+from opserve.workers.settings import Limits
 from opserve_client._names import printable
+from opserve_client._symbols.nodes import in_order
 from opserve_client.errors import OpServeError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,6 +68,24 @@ def _read_shape(text: str) -> tuple[int, ...]:
     if not all(extent.strip().isdecimal() for extent in extents):
         raise ValueError(f"{text!r} is not a shape such as 1,3,224,224")
     return tuple(map(int, extents))
+
+
+def read_model(source: str) -> Bundle:
+    return read_source(source, Limits.max_archive_bytes)
+
+
+def graph_of(bundle: Bundle, layers: Sequence[str], registry: Registry[Operator]) -> Graph:
+    """As far as `layers`, or else as far as its settings say."""
+    symbol = bundle.checkpoint.symbol
+    chosen = choose_outputs(symbol, list(layers or bundle.settings.outputs), registry)
+    return Graph(chosen or symbol, registry)
+
+
+def declared_shapes(bundle: Bundle) -> dict[str, Shape]:
+    """Those of the inputs that its files give whole, with a batch of 1 if that is open."""
+    shapes = {n: (s.shape[0] or 1, *s.shape[1:]) for n, s in bundle.inputs.items() if s.shape}
+    variables = {node.name for node in in_order(bundle.checkpoint.symbol) if not node.op}
+    return {name: shape for name, shape in shapes.items() if is_known(shape) and name in variables}
 
 
 def load_registry(files: Sequence[Path]) -> Registry[Operator]:

@@ -11,9 +11,8 @@ import numpy as np
 from opserve.cli import local
 from opserve.core.devices import CPU, Device, open_device, parse_device
 from opserve.core.tensors import Tensor, spec_of, to_dense
-from opserve.graph.checkpoint import bind_checkpoint, choose_outputs, read_checkpoint
+from opserve.graph.checkpoint import bind_checkpoint
 from opserve.graph.executor import Site
-from opserve.graph.graph import Graph
 from opserve.workers import machine
 from opserve_client._convert import to_tensor
 from opserve_client._names import printable
@@ -53,13 +52,13 @@ def run(
 ) -> None:
     """Run a checkpoint once, in this process, and print its outputs.
 
-    SOURCE is the prefix of PREFIX-symbol.json and PREFIX-NNNN.params, or a folder that holds
-    them. SOURCE:EPOCH chooses among several epochs.
+    SOURCE is the prefix of PREFIX-symbol.json and PREFIX-NNNN.params, a folder or archive that
+    holds them, or a model's settings file. SOURCE:EPOCH chooses among several epochs.
     """
     with local.plain_errors():
-        registry, checkpoint = local.load_registry(library_files), read_checkpoint(source)
-        heads = choose_outputs(checkpoint.symbol, list(layers), registry) or checkpoint.symbol
-        graph, place = Graph(heads, registry), _open(device)
+        registry, bundle = local.load_registry(library_files), local.read_model(source)
+        checkpoint, graph = bundle.checkpoint, local.graph_of(bundle, layers, registry)
+        place = _open(device)
         site = Site(place, place, admit=lambda _, total: machine.check_free(total * (place is CPU)))
         with closing(bind_checkpoint(checkpoint, graph, site, inputs)) as executor:
             executor.forward()

@@ -10,6 +10,7 @@ import click
 
 from opserve.workers import logs
 from opserve.workers.settings import Limits, Settings
+from opserve_client._names import printable
 from opserve_client.errors import OpServeError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +29,13 @@ def _token(text: str) -> str:
     return text
 
 
+def _model(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(\w[\w.-]*)=(.+)", text, re.ASCII | re.DOTALL)
+    if match is None:
+        raise ValueError(f"{text!r} is not NAME=SOURCE, with a name of letters, digits and _.-")
+    return match[1], match[2]
+
+
 def _seconds(text: str | float) -> float:
     if not 0 <= float(text) <= 1e9:
         raise ValueError(f"{text} is not a number of seconds")
@@ -43,7 +51,13 @@ def _positive_seconds(text: str | float) -> float:
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
-_METAVARS = {_bytes: "SIZE", _token: "TOKEN", _seconds: "SECONDS", _positive_seconds: "SECONDS"}
+_METAVARS = {
+    _model: "NAME=SOURCE",
+    _bytes: "SIZE",
+    _token: "TOKEN",
+    _seconds: "SECONDS",
+    _positive_seconds: "SECONDS",
+}
 
 
 def _setting(flag: str, kind: Any, text: str, name: str = "", **options: Any) -> Callable[[F], F]:
@@ -63,6 +77,7 @@ def _setting(flag: str, kind: Any, text: str, name: str = "", **options: Any) ->
 @_setting("--backend", click.Choice(["auto", "onnx", "none"]), "What speeds up inference.")
 @_setting("--library", _FILE, "A library to load at the start.", "libraries", multiple=True)
 @_setting("--library-dir", _FOLDER, "A folder to load from.", "library_dirs", multiple=True)
+@_setting("--model", _model, "A model to serve under a name.", "models", multiple=True)
 @_setting("--reload", bool, "Load a library again when its file is edited.", is_flag=True)
 @_setting("--shared-memory", bool, "Whether callers on this machine get it.", metavar="yes|no")
 @_setting("--call-timeout", _positive_seconds, "How long a call may run. Its worker is replaced.")
@@ -72,6 +87,7 @@ def _setting(flag: str, kind: Any, text: str, name: str = "", **options: Any) ->
 @_setting("--max-body-bytes", _bytes, "The largest request.")
 @_setting("--max-json-bytes", _bytes, "The largest JSON text, in a request or a reply.")
 @_setting("--max-json-depth", click.IntRange(8, 200), "The deepest nesting of JSON.")
+@_setting("--max-archive-bytes", _bytes, "What a model's archive may unpack to.")
 @_setting("--max-graph-nodes", _COUNT, "The largest symbol.")
 @_setting("--max-tensor-bytes", _bytes, "The largest result; by default a quarter of the memory.")
 @_setting("--max-memory-bytes", _bytes, "For all handles and calls; by default three quarters.")
@@ -101,6 +117,8 @@ def serve(**given: Any) -> None:
             given[name] = _read_token(file, name.replace("_", "-"), given[name])
     if not given["ssl_certfile"] and (given["ssl_keyfile"] or given["ssl_ca_certs"]):
         raise click.UsageError("the other --ssl settings need --ssl-certfile")
+    if len(dict(given["models"])) < len(given["models"]):
+        raise click.BadParameter("two models have one name", param_hint="--model")
     limits = {field.name: given.pop(field.name) for field in dataclasses.fields(Limits)}
     settings = Settings(
         limits=Limits(**{k: v for k, v in limits.items() if v is not None}), **given
@@ -109,7 +127,7 @@ def serve(**given: Any) -> None:
     try:
         serving.serve(settings)
     except (OpServeError, OSError) as error:
-        raise click.ClickException(f"cannot start: {error}") from error
+        raise click.ClickException(printable(f"cannot start: {error}")) from error
 
 
 def _read_token(file: Path, flag: str, also: str | None) -> str:

@@ -15,6 +15,11 @@ KINDS = ("cpu", "gpu")
 _in_c_order = partial(np.asarray, order="C")
 
 
+def serves(device: str, wanted: str) -> bool:
+    """Whether a device is the one wanted, or of the kind wanted."""
+    return wanted in (device, device.partition(":")[0])
+
+
 def parse_device(name: str) -> str:
     """The canonical name of a device: `cpu`, `gpu:N`, or `gpu` for any GPU."""
     match = re.fullmatch(r"(cpu|gpu)(?::([0-9]{1,4}))?", name)

@@ -1,6 +1,7 @@
 """Answering an exchange: access, route, body, deadline, endpoint, reply."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Coroutine
@@ -10,7 +11,7 @@ from typing import Any
 from opserve.core.errors import bare
 from opserve.gateway import bodies, failures
 from opserve.gateway.access import PROBES, Access
-from opserve.gateway.exchange import Exchange, Response, read_terms
+from opserve.gateway.exchange import JSON, Exchange, Response, read_terms
 from opserve.gateway.metrics import Metrics
 from opserve.gateway.repeats import Repeats
 from opserve.gateway.routes import (
@@ -18,8 +19,11 @@ from opserve.gateway.routes import (
     executors,
     handles,
     hosts,
+    inference,
     libraries,
+    models,
     operators,
+    predictions,
     records,
     server,
     symbols,
@@ -31,26 +35,20 @@ from opserve.gateway.site import Site
 from opserve.gateway.watched import TICK_SECONDS, Watched
 from opserve.libraries import STANDARD
 from opserve.workers.service import Service
-from opserve_client.errors import DeadlineError, UnavailableError
+from opserve_client.errors import DeadlineError, NotFoundError, UnavailableError
 
 _log = logging.getLogger(__name__)
 
 _MODULES = (
-    operators,
-    executors,
-    arrays,
-    records,
-    symbols,
-    handles,
-    libraries,
-    hosts,
-    server,
-    transports,
+    *(operators, executors, arrays, records, symbols, models, handles, libraries, hosts),
+    *(server, transports, inference, predictions),
 )
 _STATELESS = frozenset({"forward", "backward"})
-_REPEATABLE = _STATELESS | {
-    f"{kind}_{step}" for kind in ("instance", "executor") for step in _STATELESS
-}
+_REPEATABLE = (
+    _STATELESS
+    | {f"{kind}_{step}" for kind in ("instance", "executor") for step in _STATELESS}
+    | {"model_forward"}
+)
 _EAGER = _REPEATABLE | {"poll"}
 _COPYING = frozenset({"executor_forward", "write_params", "create_array", "write_array"})
 _EXACT_SECONDS = 20 * TICK_SECONDS  # a later deadline can wait for a tick, and needs no timer
@@ -149,11 +147,11 @@ class App:
 
     async def _answer(self, exchange: Exchange, route: Route, given: dict[str, str]) -> Response:
         service = self.service
+        if not route.is_native:
+            return await self._answer_foreign(exchange, route, given)
         exchange.polls = route.name == "poll"
-        if self._refusing and not exchange.polls:
-            raise UnavailableError("the server is shutting down")
-        if not service.started.is_set():
-            await service.wait_until_started()
+        if self._refusing or not service.started.is_set():
+            await self._admit(exchange)
         text = await bodies.read_text(exchange, service) if route.model else b""
         if route.name in _REPEATABLE and (recipe := self._repeats.find(exchange, text)):
             return await self._repeats.run(exchange, recipe)
@@ -165,6 +163,25 @@ class App:
         if route.name in _REPEATABLE:
             self._repeats.learn(call, text, body)
         return bodies.reply(exchange, result, route.status, service.settings.limits)
+
+    async def _answer_foreign(
+        self, exchange: Exchange, route: Route, given: dict[str, str]
+    ) -> Response:
+        """These endpoints read their own bodies, and may write their own replies."""
+        if not exchange.is_http:
+            raise NotFoundError("a stream carries only the routes under /v1")
+        if exchange.path not in PROBES:
+            await self._admit(exchange)
+        result = await route.run(Call(self, exchange), given, None)
+        if isinstance(result, Response):
+            return result
+        return Response(route.status, [JSON], [json.dumps(result).encode()])
+
+    async def _admit(self, exchange: Exchange) -> None:
+        if self._refusing and not exchange.polls:
+            raise UnavailableError("the server is shutting down")
+        if not self.service.started.is_set():
+            await self.service.wait_until_started()
 
     def _keeps_no_input(self, route: Route, given: dict[str, str]) -> bool:
         """Whether only our own code will see the tensors, and only during the call."""

@@ -1,9 +1,11 @@
 """Request and reply bodies, as JSON or as JSON followed by raw bytes."""
 
+import asyncio
 import json
 import math
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from opserve.gateway.exchange import BINARY, JSON, LENGTH, Exchange, Response
 from opserve.workers.frames import Buffer
 from opserve.workers.service import Service
 from opserve.workers.settings import Limits
+from opserve_client._names import quote
 from opserve_client._symbols import reading
 from opserve_client._wire import binary, tensors
 from opserve_client._wire.stream import INLINE_BYTES, places, segment_bytes
@@ -22,6 +25,8 @@ _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _PARSED_BYTES = 8  # of Python objects, for each byte of typical JSON
 _TEXT_BYTES = 20  # of JSON, for each number of a reply
+_INFLATED_BYTES = 1 << 20  # at a time
+_EITHER_WRAPPER = zlib.MAX_WBITS | 32
 _ALWAYS_FITS = 64 * 1024  # so that a full server can still be told to free things
 
 
@@ -37,7 +42,7 @@ NONE = Body(None)
 
 async def read_text(exchange: Exchange, service: Service) -> bytes:
     """The JSON part. Memory is reserved as it comes, so a promise alone takes none."""
-    limits, body, declared = service.settings.limits, exchange.body, exchange.declared
+    limits, body, declared = service.settings.limits, exchange.contents, exchange.declared
     size = declared if exchange.text_length is None else exchange.text_length
     _check_size(declared or 0, size or 0, limits)
     if size and size <= _ALWAYS_FITS and (text := body.take(size)) is not None:
@@ -57,13 +62,56 @@ async def read_text(exchange: Exchange, service: Service) -> bytes:
     return b"".join(chunks)
 
 
-async def read(exchange: Exchange, text: bytes, keeps_no_input: bool, service: Service) -> Body:
-    """The rest of a body, which is JSON whatever its content type says."""
+async def read_whole(exchange: Exchange, service: Service) -> bytes:
+    """A body of any kind. It is parsed in one piece, so it has the limit of JSON."""
+    exchange.text_length = None
+    await inflate(exchange, service)
+    return await read_text(exchange, service)
+
+
+async def inflate(exchange: Exchange, service: Service) -> None:
+    """Put a compressed body's contents in its place."""
+    encoding = exchange.headers.get(b"content-encoding", b"identity").lower()
+    if encoding == b"identity":
+        return
+    if encoding not in (b"gzip", b"deflate"):
+        raise MalformedError(f"Content-Encoding must be gzip or deflate, not {quote(encoding)}")
+    inflater, parts, total = zlib.decompressobj(_EITHER_WRAPPER), [], 0
+    received = 0
+    try:
+        while data := inflater.unconsumed_tail or await exchange.body.read(_INFLATED_BYTES):
+            received += 0 if inflater.unconsumed_tail else len(data)
+            parts.append(part := inflater.decompress(data, _INFLATED_BYTES))
+            _check_size(max(received, total := total + len(part)), 0, service.settings.limits)
+            reserve(exchange, len(part), service)
+            if inflater.eof:
+                break
+            await asyncio.sleep(0)  # a small body can keep this busy for long
+    except zlib.error as error:
+        raise MalformedError(f"the body is not valid {encoding.decode()}: {error}") from None
+    if not inflater.eof:
+        raise MalformedError("the compressed body is truncated")
+    exchange.contents, exchange.declared = exchange.body.holding(parts), total
+
+
+async def read(
+    exchange: Exchange,
+    text: bytes,
+    keeps_no_input: bool,
+    service: Service,
+    adapt: Callable[[Any], None] | None = None,
+) -> Body:
+    """The rest of a body, which is JSON whatever its content type says.
+
+    `adapt` changes another protocol's document, so that its tensors can be found.
+    """
     limits = service.settings.limits
     if len(text) > limits.max_graph_nodes:  # each node has one such key; parsing would take long
         nodes = text.count(b'"op":') + text.count(rb"\"op\":")
         reading.check_size(nodes, limits.max_graph_nodes)
     document = _parse(text, limits.max_json_depth) if text else {}
+    if adapt is not None:
+        adapt(document)
     if exchange.text_length is None:
         return Body(document)
     slots = binary.find_slots(document)
@@ -88,7 +136,7 @@ async def receive(
     exchange: Exchange, sizes: Sequence[int], in_place: bool, service: Service
 ) -> Sequence[Buffer]:
     """The bytes of each tensor. Large ones are in a segment, where a worker can read them."""
-    body, shared, total = exchange.body, exchange.shared, sum(sizes)
+    body, shared, total = exchange.contents, exchange.shared, sum(sizes)
     on_socket = total if shared is None else sum(size for size in sizes if size <= INLINE_BYTES)
     _check_length(exchange.declared, (exchange.text_length or 0) + on_socket)
     if total <= INLINE_BYTES and exchange.declared and (whole := body.take(total)) is not None:
@@ -127,15 +175,20 @@ def reply(exchange: Exchange, document: Any, status: int, limits: Limits) -> Res
     def as_text(tensor: Any) -> Any:
         nonlocal numbers
         numbers += math.prod(tensor.shape) if isinstance(tensor, np.ndarray) else tensor.data.size
-        if numbers * _TEXT_BYTES > limits.max_json_bytes:
-            raise TooLargeError(
-                f"the call ran, but as JSON its result may pass {limits.max_json_bytes} bytes "
-                f"(--max-json-bytes); send `Accept: {binary.MEDIA_TYPE}`, or `fetch: false`"
-            )
+        check_numbers(numbers, limits, f"send `Accept: {binary.MEDIA_TYPE}`, or `fetch: false`")
         return tensors.as_text(tensor)
 
     text = json.dumps(document, default=as_text, separators=(",", ":"))
     return Response(status, [JSON], [text.encode()])
+
+
+def check_numbers(numbers: int, limits: Limits, remedy: str) -> None:
+    """Refuse to write too many as JSON."""
+    if numbers * _TEXT_BYTES > limits.max_json_bytes:
+        raise TooLargeError(
+            f"the call ran, but as JSON its result may pass {limits.max_json_bytes} bytes "
+            f"(--max-json-bytes); {remedy}"
+        )
 
 
 def _check_length(declared: int | None, needed: int) -> None:

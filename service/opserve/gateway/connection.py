@@ -29,7 +29,7 @@ _HEADER_LINE = b"%b: %b\r\n".__mod__
 
 
 class HttpExchange(Exchange):
-    keep_alive = True
+    keep_alive = is_http = True
 
     def __init__(self, connection: "Connection", method: str, path: str, headers: Headers) -> None:
         if b"content-length" in headers:
@@ -98,10 +98,11 @@ class Connection(Watched):
         if self._arriving is not None:  # the head that `_read_past_upgrade` made up
             self._head_bytes = None
             return
-        path = httptools.parse_url(self._url).path.decode("latin-1")
+        url = httptools.parse_url(self._url)
+        path = url.path.decode("latin-1")
         method = self._parser.get_method().decode()
         exchange = HttpExchange(self, method, unquote(path) if "%" in path else path, self._headers)
-        exchange.keep_alive = self._parser.should_keep_alive()
+        exchange.keep_alive, exchange.query = self._parser.should_keep_alive(), url.query or b""
         self._head_bytes, self._arriving = None, exchange
         self._unanswered.append(exchange)
 

@@ -53,9 +53,10 @@ def read_terms(headers: Headers) -> Terms:
 class Exchange(ABC):
     # What most exchanges leave as it is.
     terms: Terms | None = None  # set once the caller has been let in
+    query = b""
     declared: int | None = None  # the body's bytes on the socket
     text_length: int | None = None  # of a binary body's JSON part
-    wants_binary = may_upgrade = False
+    wants_binary = may_upgrade = is_http = False
     shared: Loan | None = None  # the caller's own segment, if the large tensors are there
     loan: Loan | None = None  # the segment that they were received into
     reserved = 0  # bytes of the memory budget
@@ -65,6 +66,7 @@ class Exchange(ABC):
 
     def __init__(self, method: str, path: str, headers: Headers, body: Inflow) -> None:
         self.method, self.path, self.headers, self.body = method, path, headers, body
+        self.contents = body  # unless it is compressed
         self.caller = Caller(f"{_RUN}-{next(_serials):x}")
 
     def read_headers(self) -> None:  # noqa: B027

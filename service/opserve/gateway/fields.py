@@ -160,12 +160,13 @@ SymbolJson: TypeAlias = Annotated[
 ]
 
 
-def by_name_or_position(item: Any, alone: bool = False) -> Any:
+def by_name_or_position(item: Any, alone: bool = False, gaps: bool = True) -> Any:
     """A dict by variable, or a list in the symbol's order; if `alone`, also one for them all.
 
     The form is chosen first, so that an error is about the form that was sent.
     """
-    forms = {dict: dict[str, item], list: list[item | None]} | ({str: item} if alone else {})
+    listed = list[item | None] if gaps else list[item]
+    forms = {dict: dict[str, item], list: listed} | ({str: item} if alone else {})
     tagged = [Annotated[form, Tag(kind.__name__)] for kind, form in forms.items()]
     chooser = Discriminator(
         lambda value: type(value).__name__,

@@ -37,6 +37,14 @@ class Inflow:
     def full(self) -> bool:
         return self._buffered > _BUFFERED_BYTES
 
+    def holding(self, parts: Iterable[bytes]) -> "Inflow":
+        """Another body, which is all there."""
+        other = Inflow(self._socket, None)
+        for part in filter(None, parts):
+            other.feed(part)
+        other.end()
+        return other
+
     def feed(self, data: bytes | memoryview) -> None:
         if self.to_come is not None:
             self.to_come -= len(data)

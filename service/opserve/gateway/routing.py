@@ -80,9 +80,9 @@ def _headers(
 CallParameter = Annotated[Call, Depends(_headers)]
 
 
-def new_router(tag: str) -> APIRouter:
+def new_router(tag: str, prefix: str = "/v1") -> APIRouter:
     return APIRouter(
-        prefix="/v1",
+        prefix=prefix,
         tags=[tag],
         responses=ERRORS,
         generate_unique_id_function=lambda route: route.name,
@@ -95,6 +95,8 @@ class Route(NamedTuple):
     endpoint: Callable[..., Awaitable[Any]]
     model: type[BaseModel] | None
     status: int
+    is_native: bool
+    """Or else it belongs to another server's protocol, which only plain HTTP carries."""
 
     def run(self, call: Call, given: dict[str, str], document: Any) -> Awaitable[Any]:
         if self.model is None:
@@ -117,8 +119,9 @@ class Routes:
             assert isinstance(route, APIRoute)
             model = typing.get_type_hints(route.endpoint).get("body")
             for method in route.methods or ():
+                status, is_native = route.status_code or 200, route.path.startswith("/v1/")
                 found = Route(
-                    route.name, route.path_regex, route.endpoint, model, route.status_code or 200
+                    route.name, route.path_regex, route.endpoint, model, status, is_native
                 )
                 self._by_method[method].append(found)
 

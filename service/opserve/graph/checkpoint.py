@@ -18,7 +18,7 @@ from opserve_client._symbols import reading
 from opserve_client._symbols.nodes import Heads, Output, in_order
 from opserve_client.errors import NotFoundError, UnprocessableError
 
-_SYMBOL = "-symbol.json"
+SYMBOL_SUFFIX = "-symbol.json"
 
 
 class Checkpoint(NamedTuple):
@@ -28,12 +28,16 @@ class Checkpoint(NamedTuple):
     params: dict[str, Tensor]
 
 
-def read_checkpoint(source: str) -> Checkpoint:
-    """`source` is a prefix, or a folder with one checkpoint, and then perhaps `:EPOCH`."""
-    match = re.fullmatch(r"(.+):([0-9]+)", source)
-    place, epoch = (
-        (match[1], int(match[2])) if match and not Path(source).exists() else (source, None)
-    )
+def split_epoch(source: str) -> tuple[Path, int | None]:
+    """`PLACE:EPOCH`, unless a file has that very name."""
+    match = re.fullmatch(r"(.+):([0-9]{1,9})", source)
+    if match is None or Path(source).exists():
+        return Path(source), None
+    return Path(match[1]), int(match[2])
+
+
+def read_checkpoint(place: str, epoch: int | None = None) -> Checkpoint:
+    """`place` is a prefix, or a folder with one checkpoint."""
     symbol_file = _find_symbol(Path(place))
     params_file = _find_params(symbol_file, epoch, place)
     symbol = reading.read_file(symbol_file)
@@ -91,24 +95,24 @@ def bind_checkpoint(
 
 
 def _find_symbol(place: Path) -> Path:
-    if (prefixed := Path(f"{place}{_SYMBOL}")).is_file():
+    if (prefixed := Path(f"{place}{SYMBOL_SUFFIX}")).is_file():
         return prefixed
     if place.is_file() and place.suffix == ".json":
         return place
     if not place.is_dir():
         raise NotFoundError(f"{place} is neither a folder nor a prefix: there is no {prefixed}")
     # Archives made on a Mac have a `._` twin of every file.
-    found = sorted(p for p in place.glob(f"*{_SYMBOL}") if not p.name.startswith("."))
+    found = sorted(p for p in place.glob(f"*{SYMBOL_SUFFIX}") if not p.name.startswith("."))
     if not found:
-        raise NotFoundError(f"the folder {place} has no file that ends in {_SYMBOL}")
+        raise NotFoundError(f"the folder {place} has no file that ends in {SYMBOL_SUFFIX}")
     if len(found) > 1:
-        prefixes = listing(str(path).removesuffix(_SYMBOL) for path in found)
+        prefixes = listing(str(path).removesuffix(SYMBOL_SUFFIX) for path in found)
         raise UnprocessableError(f"{place} holds several checkpoints; choose one of {prefixes}")
     return found[0]
 
 
 def _find_params(symbol_file: Path, epoch: int | None, place: str) -> Path | None:
-    prefix = symbol_file.name.removesuffix(_SYMBOL).removesuffix(".json")
+    prefix = symbol_file.name.removesuffix(SYMBOL_SUFFIX).removesuffix(".json")
     pattern = re.compile(rf"{re.escape(prefix)}(?:-([0-9]+))?\.(?:params|safetensors|npz)")
     matches = filter(None, (pattern.fullmatch(p.name) for p in symbol_file.parent.iterdir()))
     ordered = sorted(matches, key=lambda match: match[0].endswith(".params"))  # those win

@@ -107,12 +107,12 @@ class Executor:
             name for name, version in self.blank.items() if self.arrays[name].version == version
         ]
 
-    def forward(self, is_train: bool = False) -> None:
-        self._tape = self._forward(is_train, recorded=False)
+    def forward(self, is_train: bool = False, seed: int | None = None) -> None:
+        self._tape = self._forward(is_train, seed, recorded=False)
 
-    def recorded_forward(self, is_train: bool = False) -> GraphRecord:
+    def recorded_forward(self, is_train: bool = False, seed: int | None = None) -> GraphRecord:
         """A forward whose record goes to the caller, who may make others before its backward."""
-        tape = self._forward(is_train, recorded=True)
+        tape = self._forward(is_train, seed, recorded=True)
         arguments = (name for name in self.graph.arguments if name in self.arrays)
         return GraphRecord(tape, {name: self.arrays[name].edits for name in arguments})
 
@@ -150,12 +150,12 @@ class Executor:
         self._tape = self._fusion = None
         self.runner.close()
 
-    def _forward(self, is_train: bool, recorded: bool) -> Tape:
+    def _forward(self, is_train: bool, seed: int | None, recorded: bool) -> Tape:
         self._tape, self._monitored = None, []  # first, or two passes' values would be held
         watch = self._watch if self.monitor else None
         fusion = None if is_train or watch else self.fusion
         route = fusion.route if fusion else None
-        results, tape = self.runner.forward(self._variables, is_train, watch, route, recorded)
+        results, tape = self.runner.forward(self._variables, is_train, watch, route, recorded, seed)
         for output, result in zip(self.outputs, results, strict=True):
             output.write(result)
         return tape

@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+WEIGHT_PORTS = frozenset(
+    {"weight", "bias", "gamma", "beta", "moving_mean", "moving_var", "parameters"}
+)
+
 _TUNING = frozenset({"workspace", "cudnn_tune", "cudnn_off", "ctx"})
 
 

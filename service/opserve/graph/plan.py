@@ -1,5 +1,6 @@
 """What a bound graph has to run, and when each value can go."""
 
+import copy
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,13 @@ class Plan:
             if not self.needed.isdisjoint(step.outputs):
                 self.tasks.append(self._task(step))
         self.tasks.reverse()
+
+    def resized(self, specs: Sequence[Spec]) -> "Plan":
+        """For specs that differ only in extents."""
+        plan = copy.copy(self)
+        plan.specs = specs
+        plan.tasks = [task._replace(specs=plan._specs_of(task.step)) for task in self.tasks]
+        return plan
 
     def check_complete(self) -> None:
         """Refuse a plan that would run on a value of unknown shape."""
@@ -82,8 +90,12 @@ class Plan:
         touched = dict.fromkeys(value for value in (*reads, *step.outputs) if value is not None)
         fresh = [value for value in touched if value not in self.needed]
         self.needed.update(fresh)
-        specs = Inferred(*(tuple(self.specs[v] for v in side) for side in step[2:]))
-        return Task(step, specs, reads, wanted, [v for v in fresh if not self.graph.is_variable(v)])
+        frees = [value for value in fresh if not self.graph.is_variable(value)]
+        return Task(step, self._specs_of(step), reads, wanted, frees)
+
+    def _specs_of(self, step: Step) -> Inferred:
+        spec_of = self.specs.__getitem__
+        return Inferred(tuple(map(spec_of, step.inputs)), tuple(map(spec_of, step.outputs)))
 
 
 def is_complete(spec: Spec) -> bool:

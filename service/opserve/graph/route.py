@@ -17,6 +17,9 @@ class Shortcut(Protocol):
     def run(self, values: dict[int, Storage]) -> bool:
         """Add what the other tasks need to `values`, or decline, so that its own tasks run."""
 
+    def resized(self, plan: Plan) -> "Shortcut | None":
+        """For a plan that differs only in extents, if it can serve that."""
+
 
 class Leg(NamedTuple):
     tasks: Sequence[tuple[int, Task]]  # each after its position in the plan

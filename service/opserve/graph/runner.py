@@ -54,9 +54,14 @@ class Runner:
         monitor: Monitor | None = None,
         route: Route | None = None,
         recorded: bool = False,
+        seed: int | None = None,
     ) -> tuple[list[Tensor], Tape]:
-        """The heads, which may share memory with the variables, and what backward will need."""
+        """The heads, which may share memory with the variables, and what backward will need.
+
+        With a `seed` of its own, its draws do not depend on the forwards before it.
+        """
         values, tape = dict(variables), {}
+        seed, turn = (self._seed, self._turn) if seed is None else (seed, 0)
         try:
             for tasks, shortcut, frees in route or self._route:
                 if shortcut is not None and shortcut.run(values):
@@ -64,7 +69,10 @@ class Runner:
                         del values[value]
                     continue
                 for position, task in tasks:
-                    record = self._forward(position, task, values, is_train, monitor, recorded)
+                    # Whatever the route, a node draws the same numbers.
+                    ctx = Context(self.devices[position], is_train, seed, turn + position + 1)
+                    ctx._wanted, ctx._recorded = task.wanted, recorded
+                    record = self._forward(position, task, values, ctx, monitor)
                     if record is not None:
                         tape[position] = record
                     for value in task.frees:
@@ -104,9 +112,8 @@ class Runner:
         position: int,
         task: Task,
         values: dict[int, Storage],
-        is_train: bool,
+        ctx: Context,
         monitor: Monitor | None,
-        recorded: bool,
     ) -> Record | None:
         form, device = task.step.form, self.devices[position]
         inputs = [_UNREAD if value is None else values[value] for value in task.reads]
@@ -117,9 +124,6 @@ class Runner:
                 inputs[index] = inputs[index].copy()  # it may be a view of another value
         if monitor:
             monitor(task, "inputs", [storage.tensor for storage in inputs], device)
-        # Whatever the route, a node draws the same numbers.
-        ctx = Context(device, is_train, self._seed, self._turn + position + 1)
-        ctx._wanted, ctx._recorded = task.wanted, recorded
         outputs = calls.run_forward(form, self._kernels[position], ctx, inputs, task.specs)
         if form.operator.info.stateful:
             outputs = list(map(copy, outputs))  # they may be its state, which it will change

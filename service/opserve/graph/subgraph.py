@@ -89,10 +89,8 @@ class HostForm(SubgraphForm):
 
 class HostKernel(Kernel):
     def __init__(self, plan: Plan, ctx: Context) -> None:
-        self._graph, device, seed = plan.graph, ctx._device, ctx._seed
-        if seed is not None:  # or the inner nodes would draw the same numbers as the outer ones
-            seed = int(np.random.SeedSequence([seed, ctx._turn]).generate_state(1)[0])
-        self._runner = Runner(plan, device, lambda _: device, seed)
+        self._graph, device = plan.graph, ctx._device
+        self._runner = Runner(plan, device, lambda _: device, _inner_seed(ctx))
 
     def forward(
         self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]
@@ -101,7 +99,7 @@ class HostKernel(Kernel):
         for storage, version in zip(variables.values(), ctx._versions, strict=False):
             storage.version = version  # a native operator may cache on it
         outputs, ctx._saved.tape = self._runner.forward(
-            variables, ctx.is_train, recorded=ctx._recorded
+            variables, ctx.is_train, recorded=ctx._recorded, seed=_inner_seed(ctx)
         )
         return outputs
 
@@ -117,6 +115,13 @@ class HostKernel(Kernel):
 
     def close(self) -> None:
         self._runner.close()
+
+
+def _inner_seed(ctx: Context) -> int | None:
+    """Or the inner nodes would draw the same numbers as the outer ones."""
+    if ctx._seed is None:
+        return None
+    return int(np.random.SeedSequence([ctx._seed, ctx._turn]).generate_state(1)[0])
 
 
 HOST_OPERATOR = HostOperator()

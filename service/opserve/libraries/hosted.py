@@ -1,6 +1,7 @@
 """Operators that run in a host: each step is a task, which the worker asks it to perform."""
 
 import itertools
+import json
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from opserve.core.operator import Form, Inferred, Kernel, Operator, OperatorInfo
 from opserve.core.registry import Library
 from opserve.core.tensors import DENSE, Spec, Tensor, describe_spec, read_spec, spec_of
 from opserve_client._names import count
+from opserve_client.errors import UnprocessableError
 
 Document: TypeAlias = dict[str, Any]
 Ask: TypeAlias = Callable[[str, Document], Document]
@@ -45,6 +47,8 @@ class HostedOperator(Operator):
         return self._ask(self._digest, {"kind": kind, "op": self.info.name, **details})
 
     def _form(self, attrs: Mapping[str, Any], input_count: int | None) -> Form:
+        if "binary_data_size" in json.dumps(attrs):  # a binary reply would take it for a tensor
+            raise UnprocessableError(f"{self.info.name}: no attribute may hold binary_data_size")
         described = self.ask("describe", attrs=attrs, input_count=input_count)["form"]
         form = HostedForm(self, attrs, described)
         form.check_input_count(input_count)

@@ -6,7 +6,8 @@ import itertools
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +25,15 @@ _serial = itertools.count()
 
 
 def load(snapshot: Snapshot) -> Library:
+    with executing(snapshot) as (module, registered):
+        operators = registered.operators.values()
+        library = library_of(snapshot.name, snapshot.digest, [module], operators)
+        return replace(library, warnings=tuple(registered.warnings), siblings=_siblings.files())
+
+
+@contextmanager
+def executing(snapshot: Snapshot) -> Iterator[tuple[ModuleType, custom.Registered]]:
+    """Run a file. A failure, there or in the block, is its `LibraryError`."""
     filename = str(snapshot.path)
     # A library called `json.py` must not take the place of the real module.
     module = ModuleType(f"_opserve_library_{next(_serial)}")
@@ -37,10 +47,7 @@ def load(snapshot: Snapshot) -> Library:
         linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
         with custom.registering(source, filename) as registered:
             exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
-        library = library_of(
-            snapshot.name, snapshot.digest, [module], registered.operators.values()
-        )
-        return replace(library, warnings=tuple(registered.warnings), siblings=_siblings.files())
+        yield module, registered
     except LibraryError:
         raise
     except BaseException as error:  # a script may call `sys.exit`

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
-from opserve.core.devices import parse_device
+from opserve.core.devices import parse_device, serves
 from opserve.workers.budget import queue_full
 from opserve.workers.frames import Parcel, Reply
 from opserve.workers.ledger import Entry, Ledger
 from opserve.workers.messages import Document, ForeignWriteError, Kind, refs_in, short
-from opserve.workers.pool import Pool, finish_all, serves
+from opserve.workers.pool import Pool, finish_all
 from opserve.workers.queues import Caller
 from opserve.workers.settings import Limits
 from opserve.workers.worker import Worker
@@ -69,9 +69,11 @@ class Dispatcher:
         device = device and parse_device(device)
         read = [self.find(ref.handle, "array") for ref in refs_in(arguments)]
         pinned = [on, *beside] if on else beside
-        near = (entry.worker for entry in read if device is None or serves(entry.worker, device))
+        near = (
+            entry.worker for entry in read if device is None or serves(entry.worker.device, device)
+        )
         worker = _common_worker(pinned, device) if pinned else next(near, None)
-        label = on.label if on else arguments.get("op", "")
+        label = on.label if on else arguments.get("op") or arguments.get("model", "")
         return Placement(worker, device, pinned, [*pinned, *read], creates, label)
 
     async def call(
@@ -213,7 +215,7 @@ async def _after_earlier_calls(
 def _common_worker(entries: Sequence[Entry], device: str | None) -> Worker:
     first = entries[0]
     for entry in entries:
-        if device is not None and not serves(entry.worker, device):
+        if device is not None and not serves(entry.worker.device, device):
             raise ConflictError(
                 f"{entry.kind} {short(entry.handle)} is on {entry.worker.device}, so it cannot be "
                 f"written or bound on {device}; make a copy there with POST /v1/arrays"

@@ -43,6 +43,13 @@ def _meminfo(field: str) -> int:
     return int(fields[field].split()[0]) * 1024
 
 
+def resident_bytes(pid: int) -> int | None:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return None
+
+
 def check_free(nbytes: int) -> None:
     """Refuse to allocate what the kernel would kill this process for using."""
     if nbytes > (free := min(_meminfo("MemAvailable"), usable_memory())):

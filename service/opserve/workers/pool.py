@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
+from opserve.core.devices import serves
 from opserve.workers.frames import Reply
 from opserve.workers.messages import Document
 from opserve.workers.worker import Worker
@@ -15,15 +16,11 @@ T = TypeVar("T")
 _REMEMBERED_CLIENTS = 10_000
 
 
-def serves(worker: Worker, device: str) -> bool:
-    return device in (worker.device, worker.device.partition(":")[0])
-
-
 class Pool:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
         names = {name for w in workers for name in (w.device, w.device.partition(":")[0])}
-        self._by_device = {name: [w for w in workers if serves(w, name)] for name in names}
+        self._by_device = {name: [w for w in workers if serves(w.device, name)] for name in names}
         self._homes: OrderedDict[tuple[str, str], Worker] = OrderedDict()
         self._turns = dict.fromkeys(workers, 0)  # when each was last given a new owner
 

@@ -3,19 +3,21 @@
 import asyncio
 import os
 
-from opserve.libraries import Snapshot, Source
+from opserve.libraries import Snapshot
 from opserve.workers import machine
 from opserve.workers.budget import Budget
 from opserve.workers.catalogue import Catalogue
 from opserve.workers.dispatcher import Dispatcher
 from opserve.workers.hosts import Hosts
 from opserve.workers.ledger import Ledger
+from opserve.workers.models import Models
 from opserve.workers.pool import Pool
 from opserve.workers.process import Process
 from opserve.workers.reloading import reload_edits
 from opserve.workers.segments import Segment, Segments
 from opserve.workers.settings import Config, Settings
-from opserve.workers.worker import LocalWorker, load_seconds
+from opserve.workers.stock import Stock, load_seconds
+from opserve.workers.worker import LocalWorker
 from opserve_client.errors import UnavailableError
 
 _START_WAIT_SECONDS = 10
@@ -28,25 +30,21 @@ class Service:
         cores = machine.usable_cores()
         workers, self.threads = machine.share_cores(cores, settings.workers, settings.threads)
         devices = ["cpu"] * workers + [f"gpu:{index}" for index in range(machine.count_gpus())]
-        sources: dict[str, Source] = {}
+        stock = Stock(limits.call_timeout)
         self.budget = Budget(limits.max_memory_bytes)
         self.segments = Segments(lambda: self.budget.room)
         self.ledger = Ledger(limits.handle_ttl)
         self.hosts = Hosts(limits.call_timeout)
         self.pool = Pool(
-            [
-                LocalWorker(
-                    index, device, self._spawn, sources.values, self.hosts, limits.call_timeout
-                )
-                for index, device in enumerate(devices)
-            ]
+            [LocalWorker(n, d, self._spawn, stock, self.hosts) for n, d in enumerate(devices)]
         )
+        self.models = Models(self.pool, stock.models)
         self.dispatcher = Dispatcher(self.pool, self.ledger, limits)
         self.catalogue = Catalogue(
             self.pool,
             self.ledger,
             self.hosts,
-            sources,
+            stock.sources,
             lambda: self._spawn(devices[-1], "trial"),
             load_seconds(limits.call_timeout),
         )
@@ -59,6 +57,8 @@ class Service:
         await self.catalogue.start()
         for path in self.settings.libraries:
             await self.catalogue.load(Snapshot.read(path), trial=False)
+        for name, source in self.settings.models:
+            await self.models.load(name, source, self.settings.limits.max_archive_bytes)
         self._routines.append(asyncio.create_task(self._sweep()))
         if self.settings.reload:
             self._routines.append(asyncio.create_task(reload_edits(self.catalogue)))
@@ -85,6 +85,10 @@ class Service:
             if worker.device not in ready:
                 return f"no worker of {worker.device} is ready"
         return None
+
+    def check_ready(self) -> None:
+        if (trouble := self.trouble()) is not None:
+            raise UnavailableError(trouble)
 
     async def wait_until_started(self) -> None:
         try:

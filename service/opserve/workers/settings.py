@@ -17,6 +17,7 @@ class Limits:
     max_body_bytes: int = 2 << 30
     max_json_bytes: int = 256 << 20
     max_json_depth: int = 64
+    max_archive_bytes: int = 8 << 30
     max_graph_nodes: int = 200_000
     max_tensor_bytes: int = field(default_factory=lambda: machine.usable_memory() // 4)
     max_memory_bytes: int = field(default_factory=lambda: machine.usable_memory() * 3 // 4)
@@ -33,6 +34,7 @@ class Settings:
     backend: str = "auto"
     libraries: tuple[Path, ...] = ()
     library_dirs: tuple[Path, ...] = ()
+    models: tuple[tuple[str, str], ...] = ()  # a name and a source
     reload: bool = False
     limits: Limits = field(default_factory=Limits)
     shared_memory: bool = True

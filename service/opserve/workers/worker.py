@@ -4,28 +4,23 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol
 
-from opserve.libraries import Source
 from opserve.workers.frames import Parcel, Reply
 from opserve.workers.hosts import Hosts
 from opserve.workers.messages import Document
 from opserve.workers.process import NotStartedError, Process, pack
 from opserve.workers.queues import PATIENCE_SECONDS, Caller, Queue
+from opserve.workers.stock import Stock, load_seconds
 from opserve_client._calls import WORKER_WAITING
 from opserve_client.errors import OpServeError, UnavailableError
 
 _log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 15.0
-_LOADING = ("stage_library", "serve_libraries")
-_LOAD_GRACE_SECONDS = 5  # a library's first load may also compile the trampoline
-
-
-def load_seconds(call_timeout: float) -> float:
-    return call_timeout + _LOAD_GRACE_SECONDS
+_LOADING = ("stage_library", "serve_libraries", "load_model")
 
 
 class Worker(Protocol):
@@ -39,6 +34,8 @@ class Worker(Protocol):
     """Calls that are running or queued. The dispatcher counts them."""
     restarts: Counter[str]
     """By cause."""
+    failures: dict[str, str]
+    """Why it lacks each library or model that the others have."""
 
     @property
     def pid(self) -> int | None:
@@ -76,14 +73,14 @@ class LocalWorker:
         index: int,
         device: str,
         spawn: Callable[[str, str], Awaitable[Process]],
-        sources: Callable[[], Iterable[Source]],
+        stock: Stock,
         hosts: Hosts,
-        call_timeout: float,
     ) -> None:
-        """`spawn` takes a device and a place in handles. `sources` gives what is loaded."""
+        """`spawn` takes a device and a place in handles."""
         self.index, self.device, self.generation, self.pending = index, device, 0, 0
         self.restarts: Counter[str] = Counter()
-        self._spawn, self._sources, self._call_timeout = spawn, sources, call_timeout
+        self.failures: dict[str, str] = {}
+        self._spawn, self._stock, self._call_timeout = spawn, stock, stock.call_timeout
         self._hosts, self._queue = hosts, Queue()
         self._task: asyncio.Future[Any] | None = None  # a host's, that the running call waits for
         self._stalled = ""  # the operator of such a task, once others have lost patience
@@ -222,11 +219,7 @@ class LocalWorker:
         process = await self._spawn(self.device, self._place)
         process.attend = partial(self._attend, self._place)
         try:
-            replayed: list[Source] = []
-            while replayed != (sources := list(self._sources())):  # a load may be under way
-                seconds = load_seconds(self._call_timeout) * (1 + len(sources))
-                await process.call("serve_libraries", {"sources": sources}, seconds)
-                replayed = sources
+            self.failures = await self._stock.replay(process, self.device)
         except BaseException:
             process.kill()
             raise

@@ -15,7 +15,7 @@ from opserve.core.authoring.signature import Signature
 from opserve.core.context import Context
 from opserve.core.errors import OperatorError, explain
 from opserve.core.operator import Advice, Form, Inferred, Kernel, Operator, OperatorInfo
-from opserve.core.tensors import Spec, Tensor
+from opserve.core.tensors import Shape, Spec, Tensor
 from opserve_client._names import quote, suggest
 from opserve_client.errors import UnprocessableError
 from opserve_client.sparse import Sparse
@@ -84,6 +84,10 @@ class DeclaredForm(Form):
 
     def _infer(self, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Inferred:
         return self._inference(inputs, outputs)
+
+    def infer_shapes(self, inputs: Sequence[Shape | None]) -> list[Shape | None]:
+        """Of the inputs and then the outputs, uncached and without their dtypes and storage."""
+        return self._inference.shapes([*inputs, *[None] * len(self.outputs)])
 
     def create(self, ctx: Context, inputs: Sequence[Spec], init: Mapping[str, Tensor]) -> Kernel:
         constructor, state = self._constructor, self.operator.state

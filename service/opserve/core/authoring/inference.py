@@ -13,7 +13,7 @@ from opserve.core.authoring.patterns import Patterns
 from opserve.core.authoring.unknown import UndecidedError, Unknown
 from opserve.core.errors import OperatorError, explain
 from opserve.core.operator import Inferred
-from opserve.core.tensors import STYPES, Shape, Spec, merge_shapes, shapes_agree
+from opserve.core.tensors import STYPES, Shape, Spec, is_known, merge_shapes, shapes_agree
 from opserve_client.errors import UnprocessableError
 
 
@@ -27,6 +27,8 @@ class _Field(NamedTuple):
 
 
 def _show_shape(shape: Shape) -> tuple[Any, ...]:
+    if None not in shape:
+        return shape
     return tuple(Unknown() if extent is None else extent for extent in shape)
 
 
@@ -70,6 +72,15 @@ class Inference:
             self._apply("stype", hook, stypes)
         specs = tuple(map(Spec, shapes, dtypes, self._patterns.stypes(stypes, self._split)))
         return Inferred(specs[: self._split], specs[self._split :])
+
+    def shapes(self, shapes: list[Shape | None]) -> list[Shape | None]:
+        """One round, which from whole inputs is enough for the outputs."""
+        shapes = self._patterns.shapes(shapes)
+        for hook in self._hooks["shape"]:
+            self._apply("shape", hook, shapes)
+        if all(map(is_known, shapes)):
+            return shapes
+        return self._settle("shape", shapes, self._patterns.shapes)
 
     def _settle(
         self, field: str, values: list[Any], by_signature: Callable[[list[Any]], list[Any]]

@@ -62,6 +62,7 @@ class ExecutorForward(Body):
     inputs: dict[str, Value] = Field(default_factory=dict, description="Copied into variables")
     is_train: bool = False
     record: Recording = False
+    seed: Seed | None = Field(None, description="For this forward, in place of the bound one")
     fetch: bool = True
 
 

@@ -11,7 +11,10 @@ from opserve.core.registry import LibraryInfo
 from opserve.gateway.fields import Body
 from opserve.gateway.folders import read_library
 from opserve.gateway.routing import CallParameter, new_router
+from opserve.libraries import STANDARD
 from opserve.workers.messages import Document
+from opserve_client._names import quote
+from opserve_client.errors import ConflictError
 
 router = new_router("libraries")
 
@@ -84,6 +87,8 @@ async def load_library(call: CallParameter, body: LoadLibrary) -> Document:
 @router.delete("/libraries/{name}", status_code=204)
 async def unload_library(call: CallParameter, name: str) -> None:
     call.check_admin(if_unset=True)
+    if name != STANDARD and (users := [m.name for m in call.service.models if name in m.libraries]):
+        raise ConflictError(f"library {quote(name)} is in use by the model {users[0]}")
     await call.service.catalogue.unload(name)
 
 

@@ -8,7 +8,6 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
 from opserve.gateway.routing import ERRORS
-from opserve_client.errors import UnavailableError
 
 router = APIRouter(
     tags=["probes"], responses=ERRORS, generate_unique_id_function=lambda route: route.name
@@ -28,8 +27,7 @@ async def liveness() -> Status:
 @router.get("/readyz")
 async def readiness(request: Request) -> Status:
     """503 while the server starts or drains, or a device has no worker that can take calls."""
-    if (trouble := request.app.state.service.trouble()) is not None:
-        raise UnavailableError(trouble)
+    request.app.state.service.check_ready()
     return Status()
 
 

@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from opserve.gateway.routing import CallParameter, new_router
+from opserve.workers import machine
 from opserve.workers.messages import Document
 from opserve.workers.settings import Limits
 from opserve_client._version import __version__
@@ -18,6 +19,10 @@ class Worker(BaseModel):
     handle_bytes: int
     pending: int = Field(description="Calls that are running or queued")
     restarts: int
+    memory_bytes: int | None = Field(description="Resident")
+    node: str | None = Field(description="Its Ray node")
+    draining: bool
+    failures: dict[str, str] = Field(description="Why it lacks a library or model")
 
 
 class Server(BaseModel):
@@ -41,6 +46,10 @@ async def describe_server(call: CallParameter) -> Document:
                 "handle_bytes": worker.held,
                 "pending": worker.pending,
                 "restarts": worker.generation,
+                "memory_bytes": worker.pid and machine.resident_bytes(worker.pid),
+                "node": None,
+                "draining": False,
+                "failures": worker.failures,
             }
             for worker in service.pool.workers
         ],

@@ -81,6 +81,6 @@ async def open_stream(call: CallParameter) -> None:
 
 async def _run(call: Call, each: BatchedCall) -> Any:
     found = call.app.routes.match(each.method, unquote(each.path))
-    if found is None or found[0].endpoint in (run_batch, open_stream):
+    if found is None or not found[0].is_native or found[0].endpoint in (run_batch, open_stream):
         raise NotFoundError(f"a batch cannot {each.method} {quote(each.path)}")
     return await found[0].run(call, found[1], each.body or {})

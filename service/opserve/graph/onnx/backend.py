@@ -1,14 +1,16 @@
 """The back end: a partitioner whose groups run in ONNX Runtime, once that pays."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 
 from opserve.core.selection import Votes
 from opserve.core.tensors import Storage
-from opserve.graph.graph import HOST_OP
+from opserve.graph.graph import HOST_OP, WEIGHT_PORTS
 from opserve.graph.onnx import wire
 from opserve.graph.onnx.sessions import Recipe, Settings, Slot, slot_for
+from opserve.graph.onnx.sketches import sketch
 from opserve.graph.onnx.translation import Model, obstacle, translate
 from opserve.graph.partition import Group, partition
 from opserve.graph.partition_groups import find_groups
@@ -19,7 +21,6 @@ from opserve_client._symbols.nodes import Heads, Node
 NAME = "onnxruntime"
 # These translate, but ONNX leaves the place of NaN in an order open, and they would gain little.
 ORDERING = {"argmax", "argmin", "argsort", "max", "min", "sort", "topk"}
-_WEIGHT_PORTS = {"weight", "bias", "gamma", "beta", "moving_mean", "moving_var", "parameters"}
 # What a session saves, in seconds, on each node or step of an RNN and on each byte that they give.
 _NODE_SAVING, _BYTE_SAVING = 2e-5, 6e-10
 _CALL_COST = 4e-5
@@ -87,10 +88,37 @@ class Part:
         self.positions, self.tasks = positions, [plan.tasks[position] for position in positions]
         made = [value for task in self.tasks for value in task.step.outputs]
         inside = Counter(value for task in self.tasks for value in task.reads)
+        self._present = {*made, *(value for value in inside if value is not None)}
         self._outputs = [value for value in made if fusion.readers[value] > inside[value]]
+        self._measure(plan)
+
+    def resized(self, plan: Plan) -> "Part | None":
+        """For a plan that differs only in extents, if it translates the same."""
+        for position, (seen, sketched) in self._sketches.items():
+            differs = any(plan.specs[value] != self._plan.specs[value] for value in seen)
+            if differs and sketch(plan.graph, plan.tasks[position], self._present) != sketched:
+                return None
+        part = copy.copy(self)
+        part.place = self.place
+        part._measure(plan)
+        return part
+
+    def _measure(self, plan: Plan) -> None:
+        tasks = [plan.tasks[position] for position in self.positions]
         self._specs = [plan.specs[value] for value in self._outputs]
-        gain = _NODE_SAVING * sum(map(_steps, self.tasks)) + _BYTE_SAVING * plan.nbytes(made)
-        self.saving = gain if fusion.settings.eager else gain - _CALL_COST
+        made = plan.nbytes(value for task in tasks for value in task.step.outputs)
+        gain = _NODE_SAVING * sum(map(_steps, tasks)) + _BYTE_SAVING * made
+        self.saving = gain if self._settings.eager else gain - _CALL_COST
+
+    @cached_property
+    def _sketches(self) -> dict[int, tuple[set[int], list[bytes] | None]]:
+        """Of the tasks whose translations look at extents, with the values that they look at."""
+        found = {}
+        for position, task in zip(self.positions, self.tasks, strict=True):
+            sketched = sketch(self._plan.graph, task, self._present, seen := set[int]())
+            if seen:
+                found[position] = seen, sketched
+        return found
 
     def run(self, values: dict[int, Storage]) -> bool:
         slot, inputs = self.place
@@ -131,7 +159,7 @@ class Part:
         for task in reversed(self.tasks):
             if not data.isdisjoint(task.step.outputs):
                 ports = zip(task.step.form.inputs, task.step.inputs, strict=True)
-                data.update(value for port, value in ports if port not in _WEIGHT_PORTS)
+                data.update(value for port, value in ports if port not in WEIGHT_PORTS)
         return dict.fromkeys(v for v in model.inputs if v in self._variables and v not in data)
 
     def _port(self, value: int, name: str) -> bytes:

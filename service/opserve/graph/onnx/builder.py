@@ -33,16 +33,19 @@ def require(condition: object, otherwise: str) -> None:
         raise InexpressibleError(otherwise)
 
 
-class Value(NamedTuple):
-    """An input of the node that is being translated."""
+class Value:
+    """An input or output of the node that is being translated."""
 
-    name: str  # empty if the model does not have it, since only its shape is read
-    shape: Ints
-    dtype: np.dtype[Any]
+    def __init__(self, name: str, shape: Ints, dtype: np.dtype[Any]) -> None:
+        self.name = name  # empty if the model does not have it, since only its shape is read
+        self.dtype, self.rank, self._shape = dtype, len(shape), shape
+        self.seen = False
 
     @property
-    def rank(self) -> int:
-        return len(self.shape)
+    def shape(self) -> Ints:
+        """A translation that never asks for this holds for any extents."""
+        self.seen = True
+        return self._shape
 
 
 class Call(NamedTuple):
@@ -53,10 +56,9 @@ class Call(NamedTuple):
 
 
 class Builder:
-    """The nodes and literals of a model. `shape`, `dtype` and `evaluate` are the current node's."""
+    """The nodes and literals of a model. `output` and `evaluate` are the current node's."""
 
-    shape: Ints
-    dtype: np.dtype[Any]
+    output: Value
     evaluate: Callable[[], Tensor]
     """Runs the plain operator, which must read no input."""
 
@@ -66,6 +68,14 @@ class Builder:
         self.zeros: set[str] = set()  # values that are known to hold nothing else
         self.scope = ""  # with which new names begin
         self._taken, self._count = {"", *taken}, 0
+
+    @property
+    def shape(self) -> Ints:
+        return self.output.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.output.dtype
 
     def op(self, op: str, /, *inputs: Any, **attributes: Any) -> str:
         """Add a node. An input is a value, a name, None, an array, a number or a list of extents.

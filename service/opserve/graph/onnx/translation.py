@@ -29,7 +29,7 @@ class Model(NamedTuple):
 def obstacle(graph: Graph, task: Task) -> str | None:
     """Why a task has no translation, if it has none."""
     try:
-        _write(Builder(), graph, task, dict.fromkeys(task.step.inputs, "input"))
+        write(Builder(), graph, task, dict.fromkeys(task.step.inputs, "input"))
     except InexpressibleError as error:
         return str(error)
     return None
@@ -44,7 +44,7 @@ def translate(graph: Graph, tasks: Sequence[Task], outputs: Sequence[int]) -> Mo
     results = [builder.fresh(graph.names[value]) for value in outputs]
     names = dict(inputs)
     for task in tasks:
-        names.update(zip(task.step.outputs, _write(builder, graph, task, names), strict=True))
+        names.update(zip(task.step.outputs, write(builder, graph, task, names), strict=True))
     for value, result in zip(outputs, results, strict=True):
         builder.calls.append(Call("Identity", [names[value]], [result], {}))
     used, nodes = set(results), []
@@ -60,8 +60,17 @@ def translate(graph: Graph, tasks: Sequence[Task], outputs: Sequence[int]) -> Mo
     )
 
 
-def _write(builder: Builder, graph: Graph, task: Task, names: Mapping[int, str]) -> list[str]:
-    """Add a task's nodes, and return the names of its outputs."""
+def write(
+    builder: Builder,
+    graph: Graph,
+    task: Task,
+    names: Mapping[int, str],
+    seen: set[int] | None = None,
+) -> list[str]:
+    """Add a task's nodes, and return the names of its outputs.
+
+    `seen` gains the values whose extents the translation looked at.
+    """
     form, specs = task.step.form, task.specs
     translation = families.TABLE.get(form.name)
     if (
@@ -75,14 +84,17 @@ def _write(builder: Builder, graph: Graph, task: Task, names: Mapping[int, str])
     outputs = [_value("", spec) for spec in specs.outputs]
     for output in outputs:
         require(output.dtype in translation.dtypes, f"it gives {output.dtype}")
-    builder.scope, builder.evaluate = task.step.node.name, lambda: _evaluate(task)
-    _, builder.shape, builder.dtype = outputs[0]
-    inputs = map(_value, (names.get(value, "") for value in task.step.inputs), specs.inputs)
+    builder.scope, builder.evaluate = task.step.node.name, lambda: _evaluate(task, inputs)
+    builder.output = outputs[0]
+    inputs = [*map(_value, (names.get(value, "") for value in task.step.inputs), specs.inputs)]
     attributes = form.forwards[CPU.kind].keywords
     with np.errstate(all="ignore"):  # a scalar may overflow its dtype
         result = translation.function(
             builder, *inputs, **{name: attributes[name] for name in translation.attributes}
         )
+    if seen is not None:
+        pairs = zip(task.step.inputs + task.step.outputs, inputs + outputs, strict=True)
+        seen.update(value for value, shown in pairs if shown.seen)
     results = [result] if isinstance(result, (Value, str)) else result
     require(len(results) >= len(outputs), "its further outputs have no translation")
     return [builder.name_of(each) for each in results[: len(outputs)]]
@@ -96,10 +108,12 @@ def _check_plain(specs: Iterable[Spec]) -> None:
 
 
 def _value(name: str, spec: Any) -> Value:
-    return Value(name, spec.shape, spec.dtype)
+    return Value(name, spec.shape or (), spec.dtype)
 
 
-def _evaluate(task: Task) -> Tensor:
+def _evaluate(task: Task, inputs: Iterable[Value]) -> Tensor:
+    for value in inputs:
+        value.seen = True
     form, ctx = task.step.form, Context(CPU)
     kernel = calls.create(form, ctx, task.specs.inputs, {})
     return calls.run_forward(form, kernel, ctx, [Storage(None) for _ in task.reads], task.specs)[0]

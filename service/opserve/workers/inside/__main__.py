@@ -16,7 +16,7 @@ import numpy as np
 from opserve.core.errors import bare
 from opserve.workers import logs
 from opserve.workers.frames import CREATED, FAILED, STACK_SIGNAL
-from opserve.workers.inside import arrays, backends, executors, libraries, operators
+from opserve.workers.inside import arrays, backends, executors, libraries, models, operators
 from opserve.workers.inside.channel import Channel
 from opserve.workers.inside.state import State
 from opserve.workers.messages import Document
@@ -28,7 +28,7 @@ _log = logging.getLogger("opserve.worker")
 _PR_SET_PDEATHSIG = 1
 _METHODS: dict[str, Callable[..., Any]] = {
     name: getattr(module, name)
-    for module in (arrays, backends, executors, libraries, operators)
+    for module in (arrays, backends, executors, libraries, models, operators)
     for name in module.__all__
 } | {"destroy": State.destroy, "forget_segment": State.forget_segment}
 

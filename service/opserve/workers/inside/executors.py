@@ -82,7 +82,7 @@ def bind(
     # `shared_exec` has chosen the worker, and every executor there shares freed memory.
     graph = Graph(state.read_symbol(symbol), state.registry)
     own, grads, aux = (_storages(state, arrays) for arrays in (args, args_grad, aux_states))
-    return _keep(state, binding.bind(graph, _site(state, **site), own, grads, grad_req, aux))
+    return _keep(state, binding.bind(graph, site_of(state, **site), own, grads, grad_req, aux))
 
 
 def simple_bind(
@@ -101,7 +101,7 @@ def simple_bind(
     lent = dict(buffer or {})
     executor = binding.simple_bind(
         Graph(state.read_symbol(symbol), state.registry),
-        _site(state, **site),
+        site_of(state, **site),
         to_specs(shapes, dtypes, stypes),
         grad_req,
         None if shared_exec is None else state.find(shared_exec, Executor),
@@ -130,6 +130,7 @@ def executor_forward(
     inputs: Mapping[str, Value],
     is_train: bool,
     record: bool,
+    seed: int | None,
     fetch: bool,
 ) -> Document:
     executor, recorded = state.find(handle, Executor), {}
@@ -137,9 +138,9 @@ def executor_forward(
         state.memory.admit((), size := _peak_bytes(executor) + _argument_bytes(executor, inputs))
     executor.write({name: values.storage_of(state, v).tensor for name, v in inputs.items()})
     if record:
-        recorded = state.keep_record(handle, executor.recorded_forward(is_train), size)
+        recorded = state.keep_record(handle, executor.recorded_forward(is_train, seed), size)
     else:
-        executor.forward(is_train)
+        executor.forward(is_train, seed)
     return executor_outputs(state, handle, fetch) | recorded | _monitored(executor)
 
 
@@ -205,7 +206,7 @@ def to_specs(shapes: Shapes, dtypes: Names, stypes: Names) -> dict[str, Spec]:
     }
 
 
-def _site(state: State, device: str, groups: Names, seed: int | None) -> Site:
+def site_of(state: State, device: str, groups: Names, seed: int | None) -> Site:
     placed = {group: state.device_named(name) for group, name in groups.items()}
     home, default, config = state.device, state.device_named(device), state.config
     return Site(home, default, placed, seed, state.memory.admit, config.backend, config.threads)

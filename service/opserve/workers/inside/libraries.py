@@ -24,8 +24,12 @@ def stage_library(state: State, source: Source) -> LibraryInfo:
     return state.staged.info
 
 
-def serve_libraries(state: State, sources: Sequence[Source]) -> None:
-    """Serve exactly these libraries. Live objects keep the code that they have."""
+def serve_libraries(state: State, sources: Sequence[Source]) -> dict[str, str]:
+    """Serve exactly these libraries. Live objects keep the code that they have.
+
+    Returns why each that it cannot serve did not load.
+    """
+    before, failures = dict(state.libraries), {}
     digests = {source.name: source.digest for source in sources}
     staged, state.staged = state.staged, None
     if staged is not None and digests.get(staged.name) == staged.digest:
@@ -42,6 +46,15 @@ def serve_libraries(state: State, sources: Sequence[Source]) -> None:
         except OpServeError as error:
             # A sibling file has gone, say. The other libraries should not go down with it.
             _log.error("a worker serves without %r: %r", source.name, str(error))
+            failures[source.name] = str(error)
+    changed = {name for name, library in before.items() if state.libraries.get(name) is not library}
+    for model in (each.model for each in state.models.values()):
+        try:
+            if changed & model.graph.libraries:
+                model.relink(state.registry)
+        except OpServeError as error:
+            _log.error("model %r keeps its old operators: %r", model.name, str(error))
+    return failures
 
 
 def _serve(state: State, library: Library) -> None:

@@ -12,7 +12,9 @@ from opserve.workers.inside.delivery import Delivery
 from opserve.workers.inside.state import State
 from opserve.workers.inside.values import Value
 from opserve.workers.messages import Document, Ref
+from opserve_client._names import listing
 from opserve_client._wire.tensors import FLOAT32
+from opserve_client.errors import UnprocessableError
 
 __all__ = [
     "backward",
@@ -21,6 +23,7 @@ __all__ = [
     "infer",
     "instance_backward",
     "instance_forward",
+    "named_forward",
 ]
 
 Attrs = Mapping[str, Any]
@@ -61,6 +64,26 @@ def forward(
     delivery.expect(form.outputs, specs.outputs)
     outputs = calls.forward(form, state.device, storages, is_train=is_train, seed=seed, specs=specs)
     return _forward_reply(state, form, delivery(outputs), inputs, storages)
+
+
+def named_forward(
+    state: State,
+    op: str,
+    attrs: Attrs,
+    inputs: Mapping[str, Value],
+    is_train: bool,
+    seed: int | None,
+) -> Document:
+    """Inputs are taken in order if none has a name of the operator's."""
+    form = state.registry[op].form(attrs, len(inputs))
+    named = inputs.keys() & set(form.inputs)
+    if named and len(named) < len(inputs):
+        raise UnprocessableError(
+            f"{op} has the inputs {listing(form.inputs)}, not {listing(inputs)}"
+        )
+    ordered = [inputs[name] for name in (form.inputs if named else inputs)]
+    outputs = forward(state, op, attrs, ordered, is_train, seed, True, None)["outputs"]
+    return {"outputs": outputs, "output_names": form.outputs}
 
 
 def backward(

@@ -15,6 +15,7 @@ from opserve.core.registry import Library, Registry
 from opserve.core.tensors import Storage
 from opserve.graph.executor import Executor
 from opserve.libraries.hosted import Ask
+from opserve.models.predictor import Predictor
 from opserve.workers.inside.memory import Memory
 from opserve.workers.inside.records import Records
 from opserve.workers.messages import Created, Document, Kind, owner_of, short, view_handle
@@ -43,6 +44,7 @@ class State:
         self.standard = libraries.load_standard()
         self.registry.add(self.standard)
         self.libraries: dict[str, Library] = {}
+        self.models: dict[str, Predictor] = {}
         self.staged: Library | None = None
         self._objects: dict[str, Any] = {}
         self._views: dict[str, dict[str, Storage]] = {}  # by executor
@@ -129,6 +131,11 @@ class State:
 
     def close(self) -> None:
         self._destroy_quietly(list(reversed(self._objects)))
+        for predictor in self.models.values():
+            try:
+                predictor.model.close()
+            except OpServeError as error:
+                _log.error("a destructor failed: %s", error)
 
     def _destroy_quietly(self, handles: Sequence[str]) -> None:
         try:

@@ -31,7 +31,7 @@ def batch_norm(
     require(all(vector.dtype == FLOAT32 for vector in vectors), "its statistics are not float32")
     gamma, beta, mean, variance = (vector.name for vector in vectors)
     if fix_gamma:
-        gamma = b.name_of(np.ones(data.shape[axis], FLOAT32))
+        gamma = b.name_of(np.ones(vectors[0].shape, FLOAT32))
     if axis % data.rank == 1:
         return b.op("BatchNormalization", data, gamma, beta, mean, variance, epsilon=eps)
     factor = b.op("Div", gamma, b.op("Sqrt", b.op("Add", variance, eps)))

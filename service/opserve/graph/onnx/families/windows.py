@@ -15,7 +15,7 @@ def _channels_second(
     """Apply `layer`, which needs the channels on axis 1, to tensors in any layout."""
     if not _channels_last(layout):
         return layer(*tensors)
-    rank = len(b.shape)
+    rank = b.output.rank
     moved = (b.op("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)]) for x in tensors)
     return b.op("Transpose", layer(*moved), perm=[0, *range(2, rank), 1])
 
@@ -121,7 +121,7 @@ def pooling(
 
 def _pool_whole(b: Builder, x: Value | str, pool_type: str) -> str:
     if pool_type == "sum":
-        return b.op("ReduceSum", x, [*range(2, len(b.shape))])
+        return b.op("ReduceSum", x, [*range(2, b.output.rank)])
     return b.op("GlobalMaxPool" if pool_type == "max" else "GlobalAveragePool", x)
 
 

@@ -1,0 +1,204 @@
+"""The REST routes of the Open Inference Protocol. A name is a model's, or else an operator's."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+
+from opserve.core.tensors import to_dense
+from opserve.gateway import bodies, failures, oip
+from opserve.gateway.exchange import BINARY, JSON, LENGTH, Response
+from opserve.gateway.fields import Device, Inline, Seed
+from opserve.gateway.routes.models import on_model
+from opserve.gateway.routing import Call, CallParameter, new_router
+from opserve.workers.messages import Document
+from opserve_client._names import quote, suggest
+from opserve_client._version import __version__
+from opserve_client.errors import MalformedError, NotFoundError, UnprocessableError
+
+router = new_router("open inference protocol", prefix="/v2")
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_VERSION = "1"
+# Triton's own, which say nothing about an operator.
+_RESERVED = frozenset({"priority", "timeout", "sequence_id", "sequence_start", "sequence_end"})
+
+
+class _Lenient(BaseModel):
+    """Clients add keys of their own."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class _Input(_Lenient):
+    name: str
+    tensor: Inline
+
+
+class _OutputParameters(_Lenient):
+    binary_data: bool | None = None
+    classification: Annotated[int, Field(ge=0)] = 0
+
+
+class _Output(_Lenient):
+    name: str
+    parameters: _OutputParameters = _OutputParameters()
+
+
+class _Parameters(_Lenient):
+    """The others are an operator's attributes."""
+
+    binary_data_output: bool = False
+    device: Device | None = Field(None, alias="opserve.device")
+    is_train: bool = Field(False, alias="opserve.is_train")
+    seed: Seed | None = Field(None, alias="opserve.seed")
+    __pydantic_extra__: dict[str, JsonValue]
+
+
+class _Request(_Lenient):
+    id: str | None = None
+    parameters: _Parameters | None = None
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+
+
+def _versioned(method: str, action: str, **options: Any) -> Callable[[F], F]:
+    """Declare a route of a model, with and without its only version."""
+
+    def declare(endpoint: F) -> F:
+        for path, suffix in ("", ""), (f"/versions/{_VERSION}", "_of_version"):
+            router.add_api_route(
+                f"/models/{{name}}{path}{action}",
+                endpoint,
+                methods=[method],
+                operation_id=endpoint.__name__ + suffix,
+                response_model=None,
+                **options,
+            )
+        return endpoint
+
+    return declare
+
+
+@_versioned(
+    "POST",
+    "/infer",
+    openapi_extra={
+        "requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}
+    },
+)
+async def oip_infer(call: CallParameter, name: str) -> Response:
+    """In JSON or the binary extension. An operator's attributes go in `parameters`."""
+    is_model = _is_model(call, name)
+    request = await _read(call)
+    parameters = request.parameters or _Parameters.model_validate({})
+    inputs = {entry.name: entry.tensor for entry in request.inputs}
+    if len(inputs) < len(request.inputs):
+        raise MalformedError("two inputs have one name")
+    if is_model:
+        result = await on_model(call, name, "model_forward", {"inputs": inputs, "fetch": True})
+    else:
+        result = await _on_operator(call, name, inputs, parameters)
+    outputs = dict(zip(result["output_names"], map(to_dense, result["outputs"]), strict=True))
+    classes = call.service.models[name].classes if is_model else ()
+    entries, chunks, numbers = [], list[Any](), 0
+    for wanted in request.outputs or [_Output(name=each) for each in outputs]:
+        if (array := outputs.get(wanted.name)) is None:
+            hint = suggest(wanted.name, outputs)
+            raise UnprocessableError(f"{name} has no output {quote(wanted.name)}{hint}")
+        if top := wanted.parameters.classification:
+            array = oip.classify(array, top, classes)
+        as_binary = wanted.parameters.binary_data
+        as_binary = parameters.binary_data_output if as_binary is None else as_binary
+        numbers += 0 if as_binary else array.size
+        bodies.check_numbers(numbers, call.service.settings.limits, "ask for binary_data")
+        entries.append({"name": wanted.name, **oip.encode(array, as_binary, chunks)})
+    document: Document = {"model_name": name, "model_version": _VERSION, "outputs": entries}
+    text = json.dumps(document | ({"id": request.id} if request.id else {})).encode()
+    return Response(
+        200, [BINARY, (LENGTH, b"%d" % len(text))] if chunks else [JSON], [text, *chunks]
+    )
+
+
+@router.get("", response_model=None)
+async def oip_server(call: CallParameter) -> Document:
+    extensions = ["binary_tensor_data", "classification"]
+    return {"name": "opserve", "version": __version__, "extensions": extensions}
+
+
+@router.get("/health/live", response_model=None)
+async def oip_live(call: CallParameter) -> Document:
+    return {"live": True}
+
+
+@router.get("/health/ready", response_model=None)
+async def oip_ready(call: CallParameter) -> Document:
+    call.service.check_ready()
+    return {"ready": True}
+
+
+@_versioned("GET", "/ready")
+async def oip_model_ready(call: CallParameter, name: str) -> Document:
+    _is_model(call, name)
+    call.service.check_ready()
+    return {"name": name, "ready": True}
+
+
+@_versioned("GET", "")
+async def oip_metadata(call: CallParameter, name: str) -> Document:
+    """An operator's shapes and types follow from its inputs, and show as FP32 of unknown shape."""
+    if is_model := _is_model(call, name):
+        model = call.service.models[name]
+        inputs, outputs = model.inputs, model.outputs
+    else:
+        info = call.service.catalogue.operators[name]
+        inputs, outputs = (
+            [{"name": port.name, "shape": None, "dtype": None} for port in ports or ()]
+            for ports in (info.inputs, info.outputs)
+        )
+    return {
+        "name": name,
+        "versions": [_VERSION],
+        "platform": "mxnet" if is_model else "opserve_operator",
+        "inputs": list(map(oip.describe, inputs)),
+        "outputs": list(map(oip.describe, outputs)),
+    }
+
+
+@router.post("/repository/index", response_model=None)
+async def oip_index(call: CallParameter) -> list[Document]:
+    """The models."""
+    return [{"name": m.name, "version": _VERSION, "state": "READY"} for m in call.service.models]
+
+
+def _is_model(call: Call, name: str) -> bool:
+    """Or else it is an operator."""
+    models, operators = call.service.models, call.service.catalogue.operators
+    if name not in models and name not in operators:
+        hint = suggest(name, [*(model.name for model in models), *operators])
+        raise NotFoundError(f"no model or operator is named {quote(name)}{hint}")
+    return name in models
+
+
+async def _read(call: Call) -> _Request:
+    exchange, service = call.exchange, call.service
+    await bodies.inflate(exchange, service)
+    text = await bodies.read_text(exchange, service)
+    body = await bodies.read(exchange, text, False, service, oip.nest_tensors)
+    try:
+        request = _Request.model_validate(body.document)
+    except ValidationError as error:
+        raise failures.malformed(error, _Request) from None
+    for output in request.outputs or ():
+        oip.check_no_region(output.parameters.model_extra or {})
+    return request
+
+
+async def _on_operator(call: Call, name: str, inputs: Document, parameters: _Parameters) -> Any:
+    attrs = {k: v for k, v in (parameters.model_extra or {}).items() if k not in _RESERVED}
+    op = call.service.catalogue.operators[name].name
+    options = {"is_train": parameters.is_train, "seed": parameters.seed}
+    arguments = {"op": op, "attrs": attrs, "inputs": inputs, **options}
+    return await call.dispatch("named_forward", arguments, device=parameters.device)

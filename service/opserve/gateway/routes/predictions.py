@@ -1,0 +1,71 @@
+"""The inference routes of Multi Model Server and of a SageMaker container."""
+
+from typing import Any, Literal
+from urllib.parse import parse_qs
+
+import numpy as np
+from pydantic import BaseModel
+
+from opserve.gateway import bodies, forms
+from opserve.gateway.exchange import Response
+from opserve.gateway.routes.models import on_model
+from opserve.gateway.routing import Call, CallParameter, new_router
+from opserve_client._names import listing
+from opserve_client.errors import MalformedError
+
+router = new_router("predictions", prefix="")
+
+_ANY_BODY: dict[str, Any] = {
+    "response_model": None,
+    "openapi_extra": {
+        "requestBody": {
+            "description": "A JPEG or PNG image, JSON, CSV, NPY, or a form with one of these",
+            "content": {"*/*": {"schema": {"type": "string", "format": "binary"}}},
+        }
+    },
+}
+
+
+class Health(BaseModel):
+    status: Literal["Healthy"]
+
+
+@router.post("/predictions/{name}", **_ANY_BODY)
+@router.put("/predictions/{name}", operation_id="put_prediction", **_ANY_BODY)
+async def predict(call: CallParameter, name: str) -> Response:
+    """The top classes of an image, or else the outputs."""
+    return await _predict(call, call.service.models[name].name)
+
+
+@router.post("/invocations", **_ANY_BODY)
+async def invoke(call: CallParameter) -> Response:
+    """The same. Among several models, `model_name` in the query or the form chooses."""
+    query = parse_qs(call.exchange.query.decode("latin-1"))
+    return await _predict(call, query.get("model_name", [""])[0])
+
+
+@router.get("/ping", response_model=Health)
+async def ping(call: CallParameter) -> Any:
+    """As `/readyz`."""
+    call.service.check_ready()
+    return {"status": "Healthy"}
+
+
+async def _predict(call: Call, name: str) -> Response:
+    content_type, accept = (
+        call.exchange.headers.get(key, b"").decode("latin-1")
+        for key in (b"content-type", b"accept")
+    )
+    fields = forms.read_fields(content_type, await bodies.read_whole(call.exchange, call.service))
+    if (chosen := fields.pop("model_name", None)) is not None:
+        name = name or chosen.content.decode(errors="replace")
+    names = [info.name for info in call.service.models]
+    if not name and len(names) > 1:
+        raise MalformedError(f"add ?model_name= to choose one of {listing(names)}")
+    sent = {
+        key: (kind, np.frombuffer(content, np.uint8)) for key, (kind, content) in fields.items()
+    }
+    arguments = {"fields": sent, "accept": accept}
+    kind, content = await on_model(call, name or "".join(names), "predict", arguments)
+    headers = [(b"content-type", kind.encode()), (b"x-content-type-options", b"nosniff")]
+    return Response(200, headers, [content.data])

@@ -1,0 +1,1 @@
+"""Named models: reading one from a checkpoint or an archive, and running it in a worker."""

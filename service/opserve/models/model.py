@@ -1,0 +1,120 @@
+"""A model in a worker: its weights, and a bounded cache of ways to run it on recent shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opserve.core.operator import Operator
+from opserve.core.registry import Registry
+from opserve.core.tensors import Shape, Spec, Storage, Tensor, cast, to_dense
+from opserve.graph import binding, resizing
+from opserve.graph.checkpoint import choose_outputs
+from opserve.graph.executor import Executor, Site
+from opserve.graph.graph import Graph
+from opserve.graph.resizing import Course
+from opserve.models import ports
+from opserve.models.definition import Definition
+from opserve_client._names import count, listing, quote, suggest
+from opserve_client._symbols import reading
+from opserve_client._symbols.nodes import in_order
+from opserve_client.errors import UnprocessableError
+
+_MOST_SHAPES = 16
+
+
+class Prepared(NamedTuple):
+    executor: Executor  # which may have been bound for other shapes
+    course: Course
+
+
+class Model:
+    def __init__(self, definition: Definition, registry: Registry[Operator], site: Site) -> None:
+        self.name, self._site = definition.name, site
+        symbol = reading.read(definition.symbol)
+        heads = choose_outputs(symbol, list(definition.outputs), registry) or symbol
+        self.graph = graph = Graph(heads, registry)
+        names = ports.find_inputs(graph, definition.params, definition.inputs)
+        params = {
+            n: p for n, p in definition.params.items() if n in graph.variables and n not in names
+        }
+        self.specs = ports.settle(
+            graph, params, {n: definition.inputs.get(n, Spec()) for n in names}
+        )
+        self.inputs = {name: self.specs[graph.variables[name]] for name in names}
+        self.output_names = [graph.names[head] for head in graph.heads]
+        # Labels, and inputs of layers that are not run.
+        variables = {node.name for node in in_order(symbol) if not node.op}
+        self._unread = variables - definition.params.keys() - self.inputs.keys()
+        site.admit((), sum(getattr(tensor, "nbytes", 0) for tensor in params.values()))
+        self.weights = {name: Storage(site.home.put(p)).copy() for name, p in params.items()}
+        self._variables = {graph.variables[name]: array for name, array in self.weights.items()}
+        self._cache: dict[tuple[Shape, ...], Prepared] = {}  # the most recently used last
+
+    @property
+    def latest(self) -> Prepared | None:
+        return next(reversed(self._cache.values()), None)
+
+    def forward(self, given: Mapping[str, Tensor] | Sequence[Tensor]) -> list[Tensor]:
+        """On tensors of its device. The results last until the next call."""
+        inputs = self._arrange(given)
+        executor, course = self.prepare(tuple(tensor.shape for tensor in inputs.values()))
+        variables = {self.graph.variables[name]: Storage(x) for name, x in inputs.items()}
+        return executor.runner.forward(self._variables | variables, False, None, course.route)[0]
+
+    def prepare(self, shapes: tuple[Shape, ...]) -> Prepared:
+        found = self._cache.pop(shapes, None) or self._resize(shapes) or self._bind(shapes)
+        self._cache[shapes] = found
+        if len(self._cache) > _MOST_SHAPES:
+            self._evict()
+        return found
+
+    def relink(self, registry: Registry[Operator]) -> None:
+        """Use the present code of its libraries from now on."""
+        self.graph = Graph(self.graph.symbol, registry)
+        self._variables = {self.graph.variables[n]: array for n, array in self.weights.items()}
+        self.close()
+
+    def close(self) -> None:
+        while self._cache:
+            self._evict()
+
+    def _arrange(self, given: Mapping[str, Tensor] | Sequence[Tensor]) -> dict[str, Tensor]:
+        wanted = f"{count(len(self.inputs), 'input')} ({listing(self.inputs)})"
+        if not isinstance(given, Mapping):
+            if len(given) != len(self.inputs):
+                raise UnprocessableError(f"model {self.name} needs {wanted}, got {len(given)}")
+            given = dict(zip(self.inputs, given, strict=True))
+        for name in given.keys() - self.inputs.keys() - self._unread:
+            hint = suggest(name, self.inputs)
+            raise UnprocessableError(f"model {self.name} has no input {quote(name)}{hint}")
+        for name in self.inputs.keys() - given.keys():
+            raise UnprocessableError(f"model {self.name} needs the input {quote(name)}")
+        return {n: cast(to_dense(given[n]), spec.dtype) for n, spec in self.inputs.items()}
+
+    def _resize(self, shapes: tuple[Shape, ...]) -> Prepared | None:
+        if (latest := self.latest) is None or not resizing.can_resize(latest.executor):
+            return None
+        variables = self.graph.variables
+        given: dict[int, Shape | None] = {
+            variables[n]: None for n in self._unread if n in variables
+        }
+        given.update(zip(map(variables.__getitem__, self.inputs), shapes, strict=True))
+        if (course := resizing.resize(latest.executor, given)) is None:
+            return None
+        self._site.admit(course.plan.specs, max(course.plan.live_bytes(), default=0))
+        return Prepared(latest.executor, course)
+
+    def _bind(self, shapes: tuple[Shape, ...]) -> Prepared:
+        xp, arrays = self._site.home.xp, dict(self.weights)
+        for (name, spec), shape in zip(self.inputs.items(), shapes, strict=True):
+            # Each call brings its own, so this one need take no memory.
+            arrays[name] = Storage(xp.broadcast_to(xp.zeros((), spec.dtype), shape))
+        executor = binding.bind(self.graph, self._site, arrays, None, "null", arrays)
+        executor.outputs.clear()  # nor these
+        if executor.fusion:
+            executor.fusion.claim_slots()  # before the eviction of whatever holds them now
+        return Prepared(executor, resizing.course_of(executor))
+
+    def _evict(self) -> None:
+        executor = self._cache.pop(next(iter(self._cache))).executor
+        if all(other.executor is not executor for other in self._cache.values()):
+            executor.close()

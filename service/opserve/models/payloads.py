@@ -1,0 +1,94 @@
+"""The tensors in a SageMaker request or reply: JSON, CSV or NPY."""
+
+import io
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve.core.tensors import Spec
+from opserve_client._convert import to_tensor
+from opserve_client._names import quote
+from opserve_client._wire import tensors
+from opserve_client.errors import MalformedError, UnprocessableError
+
+JSON, CSV, NPY = "application/json", "text/csv", "application/x-npy"
+
+
+class Payload(NamedTuple):
+    content_type: str
+    content: bytes
+
+
+def decode(payload: Payload, spec: Spec) -> Any:
+    """A tensor, or from a JSON object one for each name. Only CSV needs its content type."""
+    content_type, content = payload
+    try:
+        if content.startswith(np.lib.format.MAGIC_PREFIX):
+            return _from_npy(content)
+        text = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+        if content_type.partition(";")[0].strip().lower() == CSV:
+            return _from_csv(text.decode(), spec)
+        if text[:1] in (b"[", b"{"):
+            document = json.loads(text)
+            if isinstance(document, dict):
+                return {name: tensors.decode(value) for name, value in document.items()}
+            return tensors.decode(
+                {"data": document, "dtype": tensors.DTYPE_NAMES[np.dtype(spec.dtype)]}
+            )
+    except (ValueError, RecursionError, EOFError) as error:
+        raise MalformedError(f"the body cannot be read: {error!s:.200}") from None
+    raise MalformedError(
+        f"the body must be a JPEG or PNG image, JSON, NPY, or CSV sent as {CSV}; "
+        + (f"it starts with {quote(content[:16])}" if content else "it is empty")
+    )
+
+
+def encode(outputs: Sequence[NDArray[Any]], accept: str) -> Payload:
+    offered = (each.partition(";")[0].strip().lower() for each in accept.split(","))
+    content_type = next((each for each in offered if each in (JSON, CSV, NPY)), JSON)
+    if content_type == JSON:
+        return as_json(outputs[0] if len(outputs) == 1 else outputs)
+    if len(outputs) > 1:
+        raise UnprocessableError(f"{content_type} cannot hold {len(outputs)} outputs; accept JSON")
+    file, output = io.BytesIO(), outputs[0]
+    if content_type == NPY:
+        np.save(file, output)
+    else:
+        rows = output.reshape(len(output), math.prod(output.shape[1:])) if output.ndim else [output]
+        np.savetxt(file, rows, "%s", delimiter=",")
+    return Payload(content_type, file.getvalue())
+
+
+def as_json(value: Any) -> Payload:
+    def plain(array: Any) -> Any:
+        if not isinstance(array, (np.ndarray, np.generic)):
+            raise TypeError(f"a {type(array).__name__} cannot be sent as JSON")
+        return tensors.as_text(np.asarray(array))["data"]
+
+    return Payload(JSON, json.dumps(value, default=plain, allow_nan=False).encode())
+
+
+def _from_npy(content: bytes) -> Any:
+    """Without trusting its header for an allocation, and without pickles."""
+    file = io.BytesIO(content)
+    form = np.lib.format
+    first = form.read_magic(file) == (1, 0)
+    shape, by_column, dtype = (form.read_array_header_1_0 if first else form.read_array_header_2_0)(
+        file
+    )
+    if dtype.kind not in "biuf":
+        raise ValueError(f"an NPY file must hold numbers, not {dtype}")
+    array = np.frombuffer(content, dtype, offset=file.tell())
+    return to_tensor(np.array(array.reshape(shape, order="F" if by_column else "C"), order="C"))
+
+
+def _from_csv(text: str, spec: Spec) -> NDArray[Any]:
+    if not (lines := [line for line in text.splitlines() if line.strip()]):
+        raise ValueError("it is empty")
+    rows = np.loadtxt(lines, delimiter=",", ndmin=2, comments=None, quotechar='"')
+    sample: Any = spec.shape and spec.shape[1:]
+    return rows if sample is None or None in sample else rows.reshape(-1, *sample)

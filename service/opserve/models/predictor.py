@@ -1,0 +1,128 @@
+"""From a request's bytes to a reply's, through a model's `preprocess` and `postprocess`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve.core.devices import Device
+from opserve.core.errors import LibraryError, OperatorError, explain
+from opserve.core.tensors import Tensor, to_dense
+from opserve.libraries import Snapshot, python
+from opserve.models import payloads, vision
+from opserve.models.definition import Definition
+from opserve.models.model import Model
+from opserve.models.payloads import Payload
+from opserve_client._convert import to_tensor
+from opserve_client._names import listing, quote
+from opserve_client.errors import MalformedError
+
+_HOOKS = ("preprocess", "postprocess")
+_FACTS = ("content_type", "accept", "fields", "classes")  # which a hook may name as keywords
+
+
+class Predictor:
+    def __init__(self, model: Model, definition: Definition, device: Device) -> None:
+        self.model, self._device = model, device
+        self.classes, self._image = definition.classes, definition.image
+        self._filename = str(definition.code.path) if definition.code else ""
+        self._hooks = _load_hooks(definition.code) if definition.code else {}
+
+    @property
+    def takes(self) -> str:
+        if "preprocess" in self._hooks:
+            return "custom"
+        shapes = [spec.shape for spec in self.model.inputs.values()]
+        return "image" if len(shapes) == 1 and vision.takes_images(shapes[0]) else "tensors"
+
+    def predict(self, fields: Mapping[str, Payload], accept: str) -> Payload:
+        """`fields` are those of a form, or else the whole request under "body"."""
+        names = [name for name in (*self.model.inputs, "body", "data") if name in fields]
+        if not names and len(fields) != 1 and "preprocess" not in self._hooks:
+            raise MalformedError(
+                f"the form needs a field {quote(next(iter(self.model.inputs), 'data'))}"
+            )
+        main = fields.get(next(iter(names or fields), ""), Payload("", b""))
+        contents = {name: field.content for name, field in fields.items()}
+        facts = dict(zip(_FACTS, (main.content_type, accept, contents, self.classes), strict=True))
+        if "preprocess" in self._hooks:
+            inputs = self._run("preprocess", main.content, facts, _to_inputs)
+        else:
+            inputs = self._decode(fields, main)
+        put, get = self._device.put, self._device.get
+        inputs = (
+            {n: put(x) for n, x in inputs.items()}
+            if isinstance(inputs, dict)
+            else [*map(put, inputs)]
+        )
+        outputs = [to_dense(get(output)) for output in self.model.forward(inputs)]
+        if "postprocess" in self._hooks:
+            copies = dict(zip(self.model.output_names, map(np.array, outputs), strict=True))
+            reply: Payload = self._run("postprocess", copies, facts, _to_payload)
+            return reply
+        if main.content.startswith(vision.SIGNATURES) and self._classifies(outputs[0]):
+            return payloads.as_json(
+                vision.top_classes(outputs[0].ravel(), self.classes, self._image)
+            )
+        return payloads.encode(outputs, accept)
+
+    def _decode(self, fields: Mapping[str, Payload], main: Payload) -> Any:
+        inputs = self.model.inputs
+        if len(inputs) > 1 and inputs.keys() <= fields.keys():
+            return {name: self._decode_one(fields[name], name) for name in inputs}
+        decoded = self._decode_one(main, next(iter(inputs))) if inputs else {}
+        return decoded if isinstance(decoded, dict) else [decoded]
+
+    def _decode_one(self, payload: Payload, name: str) -> Any:
+        spec = self.model.inputs[name]
+        if payload.content.startswith(vision.SIGNATURES):
+            return vision.to_batch(payload.content, spec.shape, self._image)
+        return payloads.decode(payload, spec)
+
+    def _classifies(self, output: Tensor) -> bool:
+        return output.ndim > 1 and 0 < len(self.classes) == output.size == output.shape[1]
+
+    def _run(
+        self, name: str, value: Any, facts: Mapping[str, Any], convert: Callable[[Any], Any]
+    ) -> Any:
+        hook = self._hooks[name]
+        named = {
+            key: facts[key] for key in list(inspect.signature(hook).parameters)[1:] if key in facts
+        }
+        try:
+            return convert(hook(value, **named))
+        except BaseException as error:  # even `sys.exit` costs only this call
+            reason = explain(error, self._filename)
+            raise OperatorError(f"model {self.model.name}: {name} failed: {reason}") from error
+
+
+def _load_hooks(code: Snapshot) -> dict[str, Callable[..., Any]]:
+    with python.executing(code) as (module, _):
+        hooks = {name: getattr(module, name) for name in _HOOKS if hasattr(module, name)}
+    if not hooks:
+        raise LibraryError(f"{code.path.name} has neither `preprocess` nor `postprocess`")
+    for name, hook in hooks.items():
+        try:
+            signature = inspect.signature(hook)
+            signature.bind(None, **{k: None for k in list(signature.parameters)[1:] if k in _FACTS})
+        except (TypeError, ValueError):
+            raise LibraryError(
+                f"{code.path.name}: {name} must be a function of one value, and any of "
+                f"{listing(_FACTS)}"
+            ) from None
+    return hooks
+
+
+def _to_inputs(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return {str(name): to_tensor(value) for name, value in result.items()}
+    return [to_tensor(result)]
+
+
+def _to_payload(result: Any) -> Payload:
+    if isinstance(result, bytes):
+        return Payload("application/octet-stream", result)
+    if isinstance(result, str):
+        return Payload("text/plain; charset=utf-8", result.encode())
+    return payloads.as_json(result)

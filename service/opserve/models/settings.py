@@ -1,0 +1,45 @@
+"""A model's settings file."""
+
+import tomllib
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import ClassVar
+
+from opserve.models.definition import ImageSettings
+from opserve_client._names import quote, suggest
+from opserve_client.errors import MalformedError
+
+FILE_NAME = "opserve.toml"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    source: str | None = None
+    code: str | None = None
+    outputs: tuple[str, ...] = ()
+    device: str = "cpu"
+    inputs: dict[str, list[int]] = field(default_factory=dict)
+    image: ImageSettings = field(default_factory=ImageSettings)
+
+
+def read_settings(path: Path) -> ModelSettings:
+    from pydantic import TypeAdapter, ValidationError  # slow, and most models have no such file
+
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return TypeAdapter(ModelSettings).validate_python(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        *tables, key = map(str, problem["loc"][:2])
+        if problem["type"] == "unexpected_keyword_argument":
+            known = [each.name for each in fields(ImageSettings if tables else ModelSettings)]
+            complaint = f"there is no setting {quote(key)}{suggest(key, known)}"
+        else:
+            complaint = (
+                f"{'.'.join([*tables, key])}: {problem['msg'].removeprefix('Value error, ')}"
+            )
+        raise MalformedError(f"{path.name}: {complaint}") from None
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(f"{path.name} is not TOML in UTF-8: {error}") from None

@@ -1,0 +1,107 @@
+"""Images in and classes out, by default as Multi Model Server's vision handler has it."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve.core.tensors import Shape
+from opserve.models.definition import ImageSettings
+from opserve_client._wire.tensors import as_text
+from opserve_client.errors import MalformedError, TooLargeError, UnprocessableError
+
+SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+
+_CUBIC = 2  # OpenCV's, which unlike Pillow's does not blur as it shrinks
+
+
+def takes_images(shape: Shape | None) -> bool:
+    return shape is not None and len(shape) == 4 and shape[1] in (None, 1, 3)
+
+
+def to_batch(content: bytes, shape: Shape | None, settings: ImageSettings) -> NDArray[np.float32]:
+    """One image in NCHW, for an input of this shape."""
+    shape = shape or (None,) * 4
+    if not takes_images(shape):
+        raise UnprocessableError(f"an image cannot fill an input of shape {shape}; it needs NCHW")
+    pixels = _decode(content, shape[1] == 1, settings.max_pixels)
+    size = settings.size or shape[2:]
+    if not isinstance(size, str):
+        height, width = (wanted or found for wanted, found in zip(size, pixels.shape, strict=False))
+        if settings.shorter_side is not None:
+            pixels = _centre(pixels, height, width, settings)
+        pixels = _resize(pixels, height, width)
+    if settings.channels == "bgr":
+        pixels = pixels[..., ::-1]
+    batch = pixels.transpose(2, 0, 1)[None].astype(np.float32, order="C")
+    if (settings.scale, settings.mean, settings.std) != (1, 0, 1):
+        mean, std = (
+            np.array(v, np.float32).reshape(-1, 1, 1) for v in (settings.mean, settings.std)
+        )
+        if not {len(mean), len(std)} <= {1, batch.shape[1]}:
+            raise UnprocessableError(f"mean and std must have 1 or {batch.shape[1]} values")
+        batch *= settings.scale
+        batch -= mean
+        batch /= std
+    return batch
+
+
+def top_classes(
+    scores: NDArray[Any], classes: Sequence[str], settings: ImageSettings
+) -> list[dict[str, Any]]:
+    if settings.softmax:
+        scores = np.exp(scores - scores.max())
+        scores /= scores.sum()
+    best = np.argsort(-scores.astype(float), kind="stable")[: settings.top]
+    values = as_text(scores[best])["data"]
+    return [{"probability": p, "class": classes[i]} for p, i in zip(values, best, strict=True)]
+
+
+def _decode(content: bytes, grey: bool, max_pixels: int) -> NDArray[np.uint8]:
+    """Upright, in HWC. Transparency is dropped and not blended, as OpenCV does."""
+    try:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+    except ImportError:
+        raise UnprocessableError("images need Pillow, from the extra vision") from None
+    Image.MAX_IMAGE_PIXELS = None  # the setting takes its place
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata
+            image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG"])
+            _check_size(*image.size, max_pixels)
+            image.load()
+            image = ImageOps.exif_transpose(image)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            pixels = np.asarray(image.convert("L" if grey else "RGB"))
+    except (TooLargeError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise MalformedError("the image is corrupt: its header cannot be read") from None
+    except Exception as error:  # Pillow's have no base of their own
+        raise MalformedError(f"the image is corrupt: {error}") from None
+    return pixels[..., None] if grey else pixels
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise TooLargeError(
+            f"an image of {width} x {height} has over {max_pixels:,} pixels (image.max_pixels)"
+        )
+
+
+def _centre(pixels: NDArray[Any], height: int, width: int, settings: ImageSettings) -> NDArray[Any]:
+    side, found = settings.shorter_side or 0, pixels.shape[:2]
+    rows, columns = (extent * side // min(found) for extent in found)
+    _check_size(columns, rows, settings.max_pixels)
+    top, left = max(0, rows - height) // 2, max(0, columns - width) // 2
+    return _resize(pixels, rows, columns)[top : top + height, left : left + width]
+
+
+def _resize(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    from opserve_oplibs.standard.images import resize
+
+    resized: NDArray[Any] = resize(pixels, (height, width, pixels.shape[2]), interp=_CUBIC)
+    return resized

@@ -1,0 +1,72 @@
+"""A model must answer on new shapes as an executor that was bound for them does."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from opserve.cli.local import load_registry
+from opserve.core.devices import CPU
+from opserve.graph.executor import Site
+from opserve.models.definition import Definition, ImageSettings
+from opserve.models.model import Model
+from opserve_client import OpServeError
+from support.models import symbol_json
+
+REGISTRY = load_registry([])
+CONVOLUTION = {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1), "num_filter": 2, "no_bias": True}
+FULL = {"kernel": (2, 2), "stride": (2, 2), "pooling_convention": "full"}
+# The last layers, and whether one executor can serve every size.
+TAILS = {
+    "crop": (
+        [
+            ("UpSampling", "up", ["conv"], {"scale": 2, "sample_type": "nearest", "num_args": 1}),
+            ("Crop", "crop", ["up", "data"], {"num_args": 2}),
+            ("Reshape", "y", ["crop"], {"shape": (0, 1, -1, 0)}),
+        ],
+        True,
+    ),
+    "loss": ([("SoftmaxOutput", "y", ["conv", "label"], {"multi_output": True})], True),
+    "unfused": ([("argsort", "order", ["conv"], {}), ("tanh", "y", ["order"], {})], True),
+    "overhang": ([("Pooling", "y", ["conv"], FULL | {"pool_type": "sum"})], False),
+    "priors": ([("_contrib_MultiBoxPrior", "y", ["conv"], {})], False),
+    "resize": ([("_contrib_BilinearResize2D", "y", ["conv"], {"height": 5, "width": 4})], False),
+    "misfit": ([("Reshape", "y", ["conv"], {"shape": (-1, 3)})], False),
+}
+
+
+def model_of(tail, backend):
+    nodes = ["data", "weight", "label", ("Convolution", "conv", ["data", "weight"], CONVOLUTION)]
+    params = {"weight": np.random.default_rng(0).normal(size=(2, 3, 3, 3)).astype("float32")}
+    symbol = symbol_json(*nodes, *tail)
+    definition = Definition("m", symbol, params, {}, (), "cpu", (), ImageSettings(), None)
+    return Model(definition, REGISTRY, Site(CPU, CPU, backend=backend))
+
+
+def outcome(model, x):
+    try:
+        return np.array(model.forward([x])[0])
+    except OpServeError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("backend", ["none", "onnx"])
+@pytest.mark.parametrize("name", TAILS)
+def test_resizing_changes_no_answer(name, backend):
+    tail, serves_all = TAILS[name]
+    model, rng = model_of(tail, backend), np.random.default_rng(1)
+    for batch, height, width in itertools.product((1, 2), (12, 5, 6, 9), (8, 7, 3)):
+        x = rng.normal(size=(batch, 3, height, width)).astype("float32")
+        found, expected = outcome(model, x), outcome(model_of(tail, "none"), x)
+        if isinstance(expected, str):
+            assert found == expected
+        else:
+            assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
+    assert len(model._cache) <= 16
+    if serves_all:
+        assert len({prepared.executor for prepared in model._cache.values()}) == 1
+
+
+def test_an_undeclared_input_gets_its_rank_and_channels_from_the_weights():
+    assert model_of([], "none").inputs["data"].shape == (None, 3, None, None)
