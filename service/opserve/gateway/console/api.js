@@ -9,15 +9,14 @@ export const ROOT = new URL("..", import.meta.url).href;
 /** A template tag that escapes each name in a path. */
 export const path = (parts, ...names) => String.raw(parts, ...names.map(encodeURIComponent));
 
-/** The reply's JSON, or else its text. `body` is a file or a document. Asks for tokens. */
+/** The reply's JSON, text or blob. `body` is a file or a document. Asks for tokens. */
 export async function request(method, target, body, { admin = false } = {}) {
   const content = body instanceof Blob ? body : JSON.stringify(body);
   for (;;) {
     const kind = admin && tokens.held("admin") ? "admin" : "token";
     const token = tokens.held(kind);
     const reply = await send(method, target, content, token);
-    const text = await reply.text();
-    const value = /json/.test(reply.headers.get("content-type")) ? parse(text) : text;
+    const value = await read(reply);
     if (reply.ok) return value;
     if (token !== tokens.held(kind)) continue; // another call has asked meanwhile
 
@@ -31,14 +30,18 @@ export async function request(method, target, body, { admin = false } = {}) {
 export const get = (target) => request("GET", target);
 
 async function send(method, target, body, token) {
-  // A header is bytes, and the server compares UTF-8.
-  const encoded = token && String.fromCharCode(...new TextEncoder().encode(token));
-  const headers = token ? { Authorization: `Bearer ${encoded}` } : {};
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
   try {
     return await fetch(ROOT + target, { method, body, headers, cache: "no-store" });
   } catch (cause) {
     throw new Error("The server cannot be reached.", { cause });
   }
+}
+
+async function read(reply) {
+  const type = reply.headers.get("content-type") ?? "";
+  if (type.startsWith("application/json")) return parse(await reply.text());
+  return type.startsWith("text/") ? reply.text() : reply.blob();
 }
 
 function refusal({ status }, { error, code, request_id: requestId }) {

@@ -1,7 +1,19 @@
 // The API's page: openapi.json, for reading.
 
 import { get } from "./api.js";
-import { badge, card, code, fill, html, note, paragraphs, present, prose, row, table } from "./dom.js";
+import {
+  badge,
+  card,
+  code,
+  fill,
+  html,
+  note,
+  paragraphs,
+  present,
+  prose,
+  row,
+  table,
+} from "./dom.js";
 import { matches, searchBox } from "./fields.js";
 
 const BOUNDS = {
@@ -25,7 +37,7 @@ const alternatives = (schema) => schema.anyOf ?? schema.oneOf;
 function typeOf(schema) {
   if (schema.$ref) return html("a", { href: `#type-${nameOf(schema.$ref)}` }, nameOf(schema.$ref));
   if (alternatives(schema)) return joined(alternatives(schema).map(typeOf), " | ");
-  if ("const" in schema) return JSON.stringify(schema.const);
+  if (schema.const !== undefined) return JSON.stringify(schema.const);
   if (schema.enum) return schema.enum.map((value) => JSON.stringify(value)).join(" | ");
   if (schema.prefixItems) return ["[", joined(schema.prefixItems.map(typeOf), ", "), "]"];
   if (schema.type === "array") return ["[", typeOf(schema.items ?? {}), ", …]"];
@@ -37,21 +49,30 @@ function remarks(schema) {
   const forms = [schema, ...(alternatives(schema) ?? [])];
   const description = forms.find((form) => form.description)?.description ?? "";
   const bounds = forms.flatMap((form) =>
-    Object.keys(BOUNDS).filter((key) => key in form).map((key) => `${BOUNDS[key]} ${JSON.stringify(form[key])}`));
+    Object.keys(BOUNDS)
+      .filter((key) => key in form)
+      .map((key) => `${BOUNDS[key]} ${JSON.stringify(form[key])}`),
+  );
   return [prose(description), bounds.length > 0 && note(bounds.join(", "))];
 }
 
 const fieldTable = (fields) =>
-  table(["Name", "Type", "Meaning"], fields.map(({ name, schema, required, place }) => [
-    [code(name), place && note(place), required && note("required")],
-    code(typeOf(schema)),
-    remarks(schema),
-  ]));
+  table(
+    ["Name", "Type", "Meaning"],
+    fields.map(({ name, schema, required, place }) => [
+      [code(name), place && note(place), required && note("required")],
+      code(typeOf(schema)),
+      remarks(schema),
+    ]),
+  );
 
 function schemaView(schema) {
   if (!schema.properties) return html("p", {}, code(typeOf(schema)));
-  const fields = Object.entries(schema.properties).map(([name, field]) =>
-    ({ name, schema: field, required: schema.required?.includes(name) }));
+  const fields = Object.entries(schema.properties).map(([name, field]) => ({
+    name,
+    schema: field,
+    required: schema.required?.includes(name),
+  }));
   return fieldTable(fields);
 }
 
@@ -71,13 +92,20 @@ function entry(id, summary, draw) {
 
 function routeEntry({ method, path, operationId, summary, description, ...route }, types) {
   const { parameters = [], requestBody, responses } = route;
-  const title = [badge(method.toUpperCase(), method), code(path), html("small", {}, summary)];
+  const breakable = path.split(/(?=\/)/).map((step) => [html("wbr"), step]);
+  const title = [badge(method.toUpperCase(), method), code(breakable), html("small", {}, summary)];
   return entry(`route-${operationId}`, title, () => [
     paragraphs(description),
-    requestBody && [heading("Body"), bodyView(requestBody, types)],
+    requestBody && [
+      heading("Body"),
+      paragraphs(requestBody.description),
+      bodyView(requestBody, types),
+    ],
     parameters.length > 0 && [
       heading("Parameters"),
-      fieldTable(parameters.map((parameter) => ({ ...parameter, place: `in the ${parameter.in}` }))),
+      fieldTable(
+        parameters.map((parameter) => ({ ...parameter, place: `in the ${parameter.in}` })),
+      ),
     ],
     Object.entries(responses).map(([status, reply]) => [
       heading(status === "default" ? reply.description : `${status} · ${reply.description}`),
@@ -93,7 +121,8 @@ function page({ info, paths, components }) {
       group: route.tags?.[0] ?? "other",
       words: [method, path, route.summary, route.description],
       element: routeEntry({ method, path, ...route }, types),
-    })));
+    })),
+  );
   for (const [name, schema] of Object.entries(types)) {
     const draw = () => [paragraphs(schema.description), schemaView(schema)];
     entries.push({ group: "types", words: name, element: entry(`type-${name}`, code(name), draw) });
@@ -104,7 +133,15 @@ function page({ info, paths, components }) {
   function filter() {
     const found = entries.filter(({ group, words }) => matches(search.value, group, words));
     const cards = [...new Set(found.map(({ group }) => group))].map((name) =>
-      card(name, html("div", {}, found.filter(({ group }) => group === name).map((e) => e.element))));
+      card(
+        name,
+        html(
+          "div",
+          {},
+          found.filter(({ group }) => group === name).map((e) => e.element),
+        ),
+      ),
+    );
     fill(groups, cards.length ? cards : note("Nothing matches."));
   }
   function follow() {
@@ -114,6 +151,7 @@ function page({ info, paths, components }) {
     filter();
     target.open = true;
     target.firstChild.focus();
+    target.dispatchEvent(new Event("toggle")); // now, or the page may be too short to scroll
     target.scrollIntoView();
   }
 

@@ -25,6 +25,13 @@ export const note = (...text) => html("p", { class: "note" }, text);
 export const badge = (text, tone = "") => html("span", { class: `badge ${tone}` }, text);
 export const row = (...children) => html("div", { class: "row" }, children);
 
+/** A bar that is filled to `share`, for beside the number that it shows. */
+export function bar(share) {
+  const element = html("span", { class: "bar" });
+  element.style.setProperty("--share", `${share * 100}%`);
+  return element;
+}
+
 export const button = (text, onclick, attributes) =>
   html("button", { type: "button", onclick, ...attributes }, text);
 
@@ -42,15 +49,28 @@ export const paragraphs = (text = "") =>
   text.split(/\n\s*\n/).map((part) => part.trim() && html("p", {}, prose(part)));
 
 export function table(headings, rows) {
-  const head = html("tr", {}, headings.map((text) => html("th", { scope: "col" }, text)));
-  const body = rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell))));
+  const head = html(
+    "tr",
+    {},
+    headings.map((text) => html("th", { scope: "col" }, text)),
+  );
+  const body = rows.map((cells) =>
+    html(
+      "tr",
+      {},
+      cells.map((cell) => html("td", {}, cell)),
+    ),
+  );
   const whole = html("table", {}, html("thead", {}, head), html("tbody", {}, body));
   return html("div", { class: "scrolls" }, whole);
 }
 
 export const facts = (pairs) =>
-  html("dl", {}, pairs.map(([term, value]) =>
-    html("div", {}, html("dt", {}, term), html("dd", {}, value))));
+  html(
+    "dl",
+    {},
+    pairs.map(([term, value]) => html("div", {}, html("dt", {}, term), html("dd", {}, value))),
+  );
 
 export function failure(error) {
   const details = error.status && `${error.status} ${error.code} · request ${error.requestId}`;

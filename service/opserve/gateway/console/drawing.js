@@ -16,12 +16,20 @@ export function drawNode({ name, op, shapes, partition }, slot, isHead) {
   const shape = shapes[0] && extents(shapes[0]);
   const classes = `node ${hueOf(partition)} ${op ? "" : "input"} ${isHead ? "head" : ""}`;
   const place = { transform: `translate(${x} ${y})`, role: "button", tabindex: -1 };
-  return svg("g", { class: classes, ...place },
+  return svg(
+    "g",
+    { class: classes, ...place },
     svg("title", {}, `${name}: ${op ?? "input"}`),
     svg("rect", { width, height, rx: op ? 7 : height / 2 }),
-    svg("text", { x: width / 2, y: 16, class: "op" }, clip(op ?? name, partition == null ? 20 : 15)),
+    svg(
+      "text",
+      { x: width / 2, y: 16, class: "op" },
+      clip(op ?? name, partition == null ? 20 : 15),
+    ),
     svg("text", { x: width / 2, y: 30 }, clip(shape ?? (op ? name : "input"), 24)),
-    partition != null && svg("text", { x: width - 5, y: 12, class: "tag" }, partitionName(partition)));
+    partition != null &&
+      svg("text", { x: width - 5, y: 12, class: "tag" }, partitionName(partition)),
+  );
 }
 
 /** One path through the given links. A lane is crossed from its top to its bottom. */

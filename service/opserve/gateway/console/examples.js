@@ -9,35 +9,51 @@ const POSITIONS = /^(index|indices|label)$/;
 const LENGTHS = /length$/;
 const MOST_VALUES = 2000;
 
-const [MATRIX, IMAGE] = [[2, 2], [1, 2, 4, 4]];
+const [MATRIX, IMAGE] = [
+  [2, 2],
+  [1, 2, 4, 4],
+];
 const FIRST_SHAPES = [[2, 3], MATRIX, IMAGE, [2, 2, 6]];
 
 // The standard operators for which the guesses above do not do.
-const KNOWN = new Map(Object.entries({
-  _arange: { attrs: { start: "0", stop: "5" } },
-  _full: { attrs: { shape: "[2, 3]" } },
-  _ones: { attrs: { shape: "[2, 3]" } },
-  _zeros: { attrs: { shape: "[2, 3]" } },
-  _random_normal: { attrs: { shape: "[2, 3]" } },
-  _random_uniform: { attrs: { shape: "[2, 3]" } },
-  broadcast_to: { attrs: { shape: "[2, 3]" }, shapes: [[1, 3]] },
-  Convolution: { shapes: [IMAGE] },
-  Crop: { attrs: { h_w: "[2, 2]" }, shapes: [IMAGE] },
-  Deconvolution: { shapes: [IMAGE] },
-  depth_to_space: { shapes: [[1, 4, 2, 2]] },
-  _image_resize: { attrs: { size: "[3, 3]" }, shapes: [[2, 2, 3]] },
-  pick: { shapes: [[2, 3], [2]] },
-  Pooling_v1: { attrs: { kernel: "[2, 2]" }, shapes: [IMAGE] },
-  Pooling: { attrs: { kernel: "[2, 2]" }, shapes: [IMAGE] },
-  Pad: { attrs: { pad_width: "[0, 0, 0, 0, 1, 1, 1, 1]" }, shapes: [IMAGE] },
-  Reshape: { attrs: { shape: "[3, 2]" } },
-  reverse: { attrs: { axis: "[1]" } },
-  slice: { attrs: { begin: "[0, 1]", end: "[2, 3]" } },
-  ROIPooling: { shapes: [IMAGE, [1, 5]] },
-  _contrib_interleaved_matmul_encdec_qk: { shapes: [[2, 1, 2], [2, 1, 4]] },
-  _contrib_MultiBoxTarget: { shapes: [[1, 2, 4], [1, 1, 5], [1, 2, 2]] },
-  _contrib_ROIAlign: { shapes: [IMAGE, [1, 5]] },
-}));
+const KNOWN = new Map(
+  Object.entries({
+    _arange: { attrs: { start: "0", stop: "5" } },
+    _full: { attrs: { shape: "[2, 3]" } },
+    _ones: { attrs: { shape: "[2, 3]" } },
+    _zeros: { attrs: { shape: "[2, 3]" } },
+    _random_normal: { attrs: { shape: "[2, 3]" } },
+    _random_uniform: { attrs: { shape: "[2, 3]" } },
+    broadcast_to: { attrs: { shape: "[2, 3]" }, shapes: [[1, 3]] },
+    Convolution: { shapes: [IMAGE] },
+    Crop: { attrs: { h_w: "[2, 2]" }, shapes: [IMAGE] },
+    Deconvolution: { shapes: [IMAGE] },
+    depth_to_space: { shapes: [[1, 4, 2, 2]] },
+    _image_resize: { attrs: { size: "[3, 3]" }, shapes: [[2, 2, 3]] },
+    pick: { shapes: [[2, 3], [2]] },
+    Pooling_v1: { attrs: { kernel: "[2, 2]" }, shapes: [IMAGE] },
+    Pooling: { attrs: { kernel: "[2, 2]" }, shapes: [IMAGE] },
+    Pad: { attrs: { pad_width: "[0, 0, 0, 0, 1, 1, 1, 1]" }, shapes: [IMAGE] },
+    Reshape: { attrs: { shape: "[3, 2]" } },
+    reverse: { attrs: { axis: "[1]" } },
+    slice: { attrs: { begin: "[0, 1]", end: "[2, 3]" } },
+    ROIPooling: { shapes: [IMAGE, [1, 5]] },
+    _contrib_interleaved_matmul_encdec_qk: {
+      shapes: [
+        [2, 1, 2],
+        [2, 1, 4],
+      ],
+    },
+    _contrib_MultiBoxTarget: {
+      shapes: [
+        [1, 2, 4],
+        [1, 1, 5],
+        [1, 2, 2],
+      ],
+    },
+    _contrib_ROIAlign: { shapes: [IMAGE, [1, 5]] },
+  }),
+);
 
 /** The values that a type such as `'max' | 'avg' | None` allows, or null if they are not listed. */
 export function choicesOf(type) {
@@ -63,15 +79,25 @@ export async function exampleInputs(op, attrs) {
   const known = KNOWN.get(op.name)?.shapes;
   const guesses = known ? [known] : FIRST_SHAPES.map((shape) => [shape]);
   for (const given of guesses) {
-    const specs = await complete(op, attrs, names.map((_, i) => given[i] ?? null));
+    const specs = await complete(
+      op,
+      attrs,
+      names.map((_, i) => given[i] ?? null),
+    );
     if (specs) return specs.map((spec) => ({ name: spec.name, tensor: tensorFor(spec) }));
   }
-  return names.map((name) => ({ name, tensor: tensorFor({ name, shape: MATRIX }) }));
+  return plainInputs(names);
 }
 
+/** The last resort, which needs no word from the operator. */
+export const plainInputs = (names) =>
+  names.map((name) => ({ name, tensor: tensorFor({ name, shape: MATRIX }) }));
+
 async function inputNames(op, attrs) {
-  const texts = Object.entries(attrs).map(([name, value]) =>
-    [name, typeof value === "string" ? value : JSON.stringify(value)]);
+  const texts = Object.entries(attrs).map(([name, value]) => [
+    name,
+    typeof value === "string" ? value : JSON.stringify(value),
+  ]);
   const several = op.inputs?.some((port) => port.variadic && !port.optional);
   const node = { op: op.name, attrs: Object.fromEntries(texts) };
   if (several) node.input_count = op.inputs.length + 1;
@@ -88,7 +114,9 @@ async function complete(op, attrs, shapes) {
   try {
     let specs = await infer(shapes);
     if (specs.some(({ shape }) => !shape || shape.includes(null))) {
-      specs = await infer(specs.map(({ shape }) => shape?.map((extent) => extent ?? 2) ?? shapes[0]));
+      specs = await infer(
+        specs.map(({ shape }) => shape?.map((extent) => extent ?? 2) ?? shapes[0]),
+      );
     }
     return specs;
   } catch (error) {

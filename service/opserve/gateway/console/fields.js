@@ -15,9 +15,12 @@ export const searchBox = (label, oninput) =>
 
 /** `blank`, if given, is the text of a first choice whose value is "". */
 export const choice = (values, blank) =>
-  html("select", {},
+  html(
+    "select",
+    {},
     blank && html("option", { value: "" }, blank),
-    values.map((value) => html("option", { value }, value)));
+    values.map((value) => html("option", { value }, value)),
+  );
 
 export function field(label, control, hint) {
   const id = (control.id = `field-${++serial}`);
@@ -38,10 +41,14 @@ export function form(action, ...children) {
   return html("form", { onsubmit }, children);
 }
 
-export const submit = (text, attributes) => html("button", { class: "primary", ...attributes }, text);
+export const submit = (text, attributes) =>
+  html("button", { class: "primary", ...attributes }, text);
 
 /** Whether every word of the query is somewhere in the texts. */
 export function matches(query, ...texts) {
   const whole = texts.flat().join(" ").toLowerCase();
-  return query.toLowerCase().split(/\s+/).every((word) => whole.includes(word));
+  return query
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => whole.includes(word));
 }

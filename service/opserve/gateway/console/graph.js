@@ -24,7 +24,9 @@ export function graphView(graph) {
     boxes[chosen].tabIndex = -1;
     boxes[position].tabIndex = 0;
     chosen = position;
-    const touching = links.filter(({ from, to }) => from.source === position || to === slots[position]);
+    const touching = links.filter(
+      ({ from, to }) => from.source === position || to === slots[position],
+    );
     emphasis.setAttribute("d", trace(touching));
     fill(details, describe(graph, position));
   }
@@ -53,11 +55,14 @@ export function graphView(graph) {
   });
 
   const search = searchBox(`Find among ${plural(nodes.length, "node")}`);
-  const tools = html("div", { class: "row tools" },
+  const tools = html(
+    "div",
+    { class: "row tools" },
     form(() => seek(({ name, op }) => matches(search.value, name, op)), search),
     button("−", () => viewer.zoom(viewer.scale / ZOOM), { "aria-label": "Zoom out" }),
     button("+", () => viewer.zoom(viewer.scale * ZOOM), { "aria-label": "Zoom in" }),
-    button("Fit", () => viewer.fit()));
+    button("Fit", () => viewer.fit()),
+  );
   choose(0);
   return html("div", { class: "stack" }, tools, legend(graph, seek), viewer.element, details);
 }
@@ -77,16 +82,19 @@ function neighbours(nodes, slots, position) {
 }
 
 function legend({ nodes, partitions }, seek) {
-  if (!partitions.length) return note("No partitions: each node runs on its own.");
+  if (!partitions.length) return note("No partitions, as of its last call.");
   const entry = (partition, label) => {
     const inside = (node) => node.op && node.partition === partition;
     const count = nodes.filter(inside).length;
     const text = `${label} · ${plural(count, "node")}`;
     return count > 0 && button(text, () => seek(inside), { class: `key ${hueOf(partition)}` });
   };
-  return html("div", { class: "row legend", role: "group", "aria-label": "Partitions" },
+  return html(
+    "div",
+    { class: "row legend", role: "group", "aria-label": "Partitions" },
     partitions.map(({ backend }, i) => entry(i, `${partitionName(i)} ${backend}`)),
-    entry(null, "In no partition"));
+    entry(null, "In no partition"),
+  );
 }
 
 function describe({ nodes, partitions, heads }, position) {
@@ -97,7 +105,8 @@ function describe({ nodes, partitions, heads }, position) {
       code(name),
       badge(op ?? "input"),
       partition != null && badge(`${partitionName(partition)} ${partitions[partition].backend}`),
-      heads.includes(position) && badge("output")),
+      heads.includes(position) && badge("output"),
+    ),
     note(`Shape ${shapes.map(extents).join(", ")}`, sources && ` · from ${sources}`),
   ];
 }

@@ -53,7 +53,8 @@ function depthsOf(nodes) {
   for (const { inputs } of nodes) {
     const depth = inputs.reduce((deepest, source) => Math.max(deepest, depths[source] + 1), 0);
     depths.push(depth);
-    for (const source of inputs) firstUse.set(source, Math.min(firstUse.get(source) ?? depth, depth));
+    for (const source of inputs)
+      firstUse.set(source, Math.min(firstUse.get(source) ?? depth, depth));
   }
   return depths.map((depth, i) => depth || (firstUse.get(i) ?? 1) - 1);
 }
@@ -66,7 +67,8 @@ function arrange(layers) {
     for (const layer of order) {
       for (const slot of layer) {
         const neighbours = slot[side];
-        if (neighbours.length) slot.x = neighbours.reduce((sum, { x }) => sum + x, 0) / neighbours.length;
+        if (neighbours.length)
+          slot.x = neighbours.reduce((sum, { x }) => sum + x, 0) / neighbours.length;
       }
       layer.sort((a, b) => a.x - b.x);
       separate(layer);
@@ -84,7 +86,10 @@ function separate(layer) {
     let block = { members: [[slot, offset]], total: slot.x - offset };
     while (blocks.length && origin(blocks.at(-1)) > origin(block)) {
       const earlier = blocks.pop();
-      block = { members: earlier.members.concat(block.members), total: earlier.total + block.total };
+      block = {
+        members: earlier.members.concat(block.members),
+        total: earlier.total + block.total,
+      };
     }
     blocks.push(block);
   }

@@ -15,8 +15,16 @@ export async function librariesCard() {
     const { libraries } = await get("v1/libraries");
     const headings = ["Name", "Operators", "Partitioners", "Passes", "Digest", "Action"];
     const warnings = libraries.map(({ name, warnings }) =>
-      warnings.map((text) => html("p", { class: "warning" }, `${name}: ${text}`)));
-    fill(list, table(headings, libraries.map((library) => cells(library, unload))), warnings);
+      warnings.map((text) => html("p", { class: "warning" }, `${name}: ${text}`)),
+    );
+    fill(
+      list,
+      table(
+        headings,
+        libraries.map((library) => cells(library, unload)),
+      ),
+      warnings,
+    );
   }
 
   const load = () =>
@@ -41,9 +49,10 @@ export async function librariesCard() {
 }
 
 function cells({ name, ops, partitioners, passes, digest }, unload) {
-  const links = ops.length > MOST_NAMED
-    ? html("a", { href: "#/operators" }, plural(ops.length, "operator"))
-    : ops.map((op, i) => [i > 0 && ", ", html("a", { href: path`#/operators/${op}` }, op)]);
+  const links =
+    ops.length > MOST_NAMED
+      ? html("a", { href: "#/operators" }, plural(ops.length, "operator"))
+      : ops.map((op, i) => [i > 0 && ", ", html("a", { href: path`#/operators/${op}` }, op)]);
   return [
     html("strong", {}, name),
     ops.length ? links : "–",

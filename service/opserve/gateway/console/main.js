@@ -9,7 +9,12 @@ import * as tokens from "./tokens.js";
 
 // A view is given a signal that aborts when it is left. It resolves to its `element`, and to
 // `open(name)` if it has things to choose from.
-const VIEWS = { server: serverView, operators: operatorsView, models: modelsView, latency: latencyView };
+const VIEWS = {
+  server: serverView,
+  operators: operatorsView,
+  models: modelsView,
+  latency: latencyView,
+};
 let current = null;
 
 function address() {
@@ -32,14 +37,18 @@ function enter(section) {
     view.then(
       ({ element }) => element,
       (error) => html("div", { class: "stack" }, failure(error), row(button("Try again", restart))),
-    ));
+    ),
+  );
 }
 
 function navigate() {
   const [section, name] = address();
   if (current?.section !== section) enter(section);
   document.title = `${name || section[0].toUpperCase() + section.slice(1)} · opserve`;
-  current.view.then((view) => view.open?.(name), () => {}); // `enter` shows the failure
+  current.view.then(
+    (view) => view.open?.(name),
+    () => {},
+  ); // `enter` shows the failure
 }
 
 function restart() {

@@ -29,11 +29,12 @@ export function readLatencies(text) {
     const pairs = [...labels.matchAll(LABEL)].map(([, name, label]) => [name, unescape(label)]);
     const { route, op, le } = Object.fromEntries(pairs);
     const key = `${route} ${op}`;
-    if (!found.has(key)) found.set(key, { route, op, compute: new Histogram(), queue: new Histogram() });
+    if (!found.has(key))
+      found.set(key, { route, op, compute: new Histogram(), queue: new Histogram() });
     const histogram = found.get(key)[kind];
     if (part === "sum") histogram.sum = Number(value);
     else histogram.add(le === "+Inf" ? Infinity : Number(le), Number(value));
   }
   const series = [...found.values()].filter(({ compute }) => compute.count);
-  return series.sort((a, b) => b.compute.count - a.compute.count);
+  return series.sort((a, b) => b.compute.sum - a.compute.sum);
 }

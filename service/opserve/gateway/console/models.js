@@ -1,7 +1,19 @@
 // The models: calling one, and its graph.
 
 import { get, path } from "./api.js";
-import { badge, card, code, disclosure, fill, html, markCurrent, note, present, row } from "./dom.js";
+import {
+  badge,
+  bar,
+  card,
+  code,
+  disclosure,
+  fill,
+  html,
+  markCurrent,
+  note,
+  present,
+  row,
+} from "./dom.js";
 import { field, form, submit, textArea, textBox } from "./fields.js";
 import { bytes, plural } from "./format.js";
 import { graphView } from "./graph.js";
@@ -27,24 +39,50 @@ export async function modelsView() {
       return modelPage(model);
     });
   }
-  return { element: html("div", { class: "stack" }, list, detail), open };
+  return { element: html("div", { class: "stack" }, models.length > 1 && list, detail), open };
 }
 
 function modelPage(model) {
   const { name, device, labels, takes } = model;
   const [result, graph] = [html("div"), html("div")];
-  const run = (make) => present(result, make);
-  present(graph, async () => graphView(await get(path`v1/models/${name}/graph`)));
+  const load = () => get(path`v1/models/${name}/graph`);
+  let drawn;
+
+  function draw(picture) {
+    drawn = JSON.stringify(picture);
+    return graphView(picture);
+  }
+
+  /** A call may settle shapes and partitions, or change them. */
+  async function run(make) {
+    await present(result, make);
+    const picture = await load().catch(() => null); // the call has shown what is wrong
+    if (picture && JSON.stringify(picture) !== drawn) present(graph, () => draw(picture));
+  }
+
+  present(graph, async () => draw(await load()));
 
   const tensors = tensorForm(model, run);
-  const ways = takes === "tensors"
-    ? tensors
-    : [dropZone(model, run), disclosure("Give it tensors instead", tensors)];
-  const title = row(html("h1", {}, name), badge(device), labels > 0 && badge(plural(labels, "label")));
-  const specs = disclosure("Inputs and outputs",
-    specsView("Input", model.inputs), specsView("Output", model.outputs));
-  return html("div", { class: "model" },
-    html("section", { class: "card" }, title, specs, ways, result), card("Graph", graph));
+  const ways =
+    takes === "tensors"
+      ? tensors
+      : [dropZone(model, run), disclosure("Give it tensors instead", tensors)];
+  const title = row(
+    html("h1", {}, name),
+    badge(device),
+    labels > 0 && badge(plural(labels, "label")),
+  );
+  const specs = disclosure(
+    "Inputs and outputs",
+    specsView("Input", model.inputs),
+    specsView("Output", model.outputs),
+  );
+  return html(
+    "div",
+    { class: "model" },
+    html("section", { class: "card" }, title, specs, ways, result),
+    card("Graph", graph),
+  );
 }
 
 function dropZone({ name, takes }, run) {
@@ -55,10 +93,21 @@ function dropZone({ name, takes }, run) {
     if (!file) return;
     const src = URL.createObjectURL(file);
     const release = () => URL.revokeObjectURL(src);
-    const image = html("img", { src, alt: "", onload: release, onerror: () => release(image.remove()) });
+    const image = html("img", {
+      src,
+      alt: "",
+      onload: release,
+      onerror: () => release(image.remove()),
+    });
     fill(preview, image);
     fill(caption, `${file.name} · ${bytes(file.size)}`);
-    const call = { kind: "model", name, method: "predict", body: file, target: path`predictions/${name}` };
+    const call = {
+      kind: "model",
+      name,
+      method: "predict",
+      body: file,
+      target: path`predictions/${name}`,
+    };
     run(() => outcome(call, (reply) => (isRanking(reply) ? ranking(reply) : jsonView(reply))));
   }
 
@@ -85,31 +134,51 @@ function dropZone({ name, takes }, run) {
 }
 
 const isRanking = (reply) =>
-  Array.isArray(reply) && reply.length > 0 &&
+  Array.isArray(reply) &&
+  reply.length > 0 &&
   reply.every((item) => typeof item?.probability === "number" && "class" in item);
 
 const ranking = (classes) =>
-  html("ol", { class: "ranking" }, classes.map(({ class: name, probability }) =>
-    html("li", {},
-      html("span", {}, String(name)),
-      html("meter", { value: probability, "aria-hidden": true }),
-      html("span", {}, `${(probability * 100).toFixed(1)}%`))));
+  html(
+    "ol",
+    { class: "ranking" },
+    classes.map(({ class: name, probability }) =>
+      html(
+        "li",
+        {},
+        html("span", {}, String(name)),
+        bar(probability),
+        html("span", {}, `${(probability * 100).toFixed(1)}%`),
+      ),
+    ),
+  );
 
 function tensorForm({ name, inputs }, run) {
   const fields = inputs.map(tensorField);
   const send = () => {
     const body = { inputs: Object.fromEntries(fields.map(({ read }) => read())) };
-    const call = { kind: "model", name, method: "forward", body, target: path`v1/models/${name}/forward` };
+    const call = {
+      kind: "model",
+      name,
+      method: "forward",
+      body,
+      target: path`v1/models/${name}/forward`,
+    };
     return outcome(call, ({ outputs, output_names: names }) =>
-      outputs.map((tensor, i) => tensorView(names[i], tensor)));
+      outputs.map((tensor, i) => tensorView(names[i], tensor)),
+    );
   };
-  return form(() => run(send), fields.map(({ element }) => element), row(submit("Forward")));
+  return form(
+    () => run(send),
+    fields.map(({ element }) => element),
+    row(submit("Forward")),
+  );
 }
 
 function tensorField({ name, shape, dtype: declared }) {
   const dtype = declared ?? "float32";
-  // The first axis is usually the batch, and the others the sides of an image.
-  const guess = shape?.map((extent, axis) => extent ?? (axis ? 64 : 1));
+  // Open extents are usually a batch, and the channels and sides of an image.
+  const guess = shape?.map((extent, axis) => extent ?? [1, 3][axis] ?? 64);
   const extents = textBox({ value: guess?.join(", "), placeholder: "1, 3, 224, 224" });
   const values = textArea("", { placeholder: "Ones" });
 

@@ -1,7 +1,7 @@
 // The catalogue of operators.
 
 import { get, path } from "./api.js";
-import { badge, fill, html, markCurrent, note, paragraphs, present, row } from "./dom.js";
+import { badge, failure, fill, html, markCurrent, note, paragraphs, present, row } from "./dom.js";
 import { form, matches, searchBox } from "./fields.js";
 import { plural } from "./format.js";
 import { trialForm } from "./trial.js";
@@ -41,14 +41,18 @@ export async function operatorsView() {
 
   function open(name) {
     const wanted = name || FIRST;
-    const op = ops.find((op) => op.name === wanted) ?? ops.find((op) => op.aliases.includes(wanted));
+    const op =
+      ops.find((op) => op.name === wanted) ?? ops.find((op) => op.aliases.includes(wanted));
     chosen = op?.name;
-    present(detail, async () => {
-      if (!op) throw new Error(`No operator is called ${wanted}.`);
-      const shown = [summary(op), await trialForm(op)];
-      reveal(mark(), list);
-      return shown;
-    });
+    // The form's examples come from a worker, which may be busy.
+    const trial = html("div", { class: "stack" });
+    if (op) present(trial, () => trialForm(op));
+    fill(
+      detail,
+      op ? [summary(op), trial] : failure(new Error(`No operator is called ${wanted}.`)),
+    );
+    const current = mark();
+    requestAnimationFrame(() => reveal(current, list));
   }
 
   filter();
@@ -58,8 +62,12 @@ export async function operatorsView() {
 }
 
 const link = ({ name, library }) =>
-  html("a", { href: path`#/operators/${name}` },
-    html("span", {}, name), library !== "standard" && html("small", {}, library));
+  html(
+    "a",
+    { href: path`#/operators/${name}` },
+    html("span", {}, name),
+    library !== "standard" && html("small", {}, library),
+  );
 
 function step(event) {
   const { previousSibling, nextSibling } = event.target;
@@ -79,9 +87,15 @@ function reveal(item, list) {
 
 function summary({ name, library, devices, stateful, backward, signature, doc, aliases }) {
   const traits = [library, ...devices, stateful && "stateful", backward === false && "no backward"];
-  return html("section", { class: "card" },
-    row(html("h1", {}, name), traits.map((trait) => trait && badge(trait))),
+  return html(
+    "section",
+    { class: "card" },
+    row(
+      html("h1", {}, name),
+      traits.map((trait) => trait && badge(trait)),
+    ),
     paragraphs(doc),
     signature && html("pre", { class: "wraps" }, signature),
-    aliases.length > 0 && note(`Also called ${aliases.join(", ")}`));
+    aliases.length > 0 && note(`Also called ${aliases.join(", ")}`),
+  );
 }

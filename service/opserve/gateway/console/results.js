@@ -2,7 +2,7 @@
 
 import { request } from "./api.js";
 import { badge, button, code, failure, html, note, row, table } from "./dom.js";
-import { clip, duration, extents } from "./format.js";
+import { bytes, clip, duration, extents } from "./format.js";
 import { spell } from "./json.js";
 import { curl, python } from "./snippets.js";
 import { sizeOf } from "./tensors.js";
@@ -15,55 +15,88 @@ export async function outcome(call, draw) {
   const start = performance.now();
   const shown = await request("POST", call.target, call.body).then((reply) => {
     const took = note(`Answered in ${duration((performance.now() - start) / 1000)}`);
-    const save = saver("reply.json", () => JSON.stringify(reply));
-    return [html("div", { class: "row spread" }, took, save), draw(reply)];
+    const opaque = reply instanceof Blob;
+    const save = opaque
+      ? saver("reply", () => reply)
+      : saver("reply.json", () => JSON.stringify(reply));
+    const content = opaque ? note(`${bytes(reply.size)} of ${reply.type}`) : draw(reply);
+    return [html("div", { class: "row spread" }, took, save), content];
   }, failure);
   const { text, attachment } = curl(call);
-  return html("div", { class: "stack outcome" },
-    html("section", { class: "stack", "aria-label": "Reply", "aria-live": "polite" }, shown),
+  const reply = html(
+    "section",
+    { class: "stack reply", "aria-label": "Reply", role: "status" },
+    shown,
+  );
+  requestAnimationFrame(() => reply.scrollIntoView({ block: "nearest" })); // once it is on the page
+  return html(
+    "div",
+    { class: "stack" },
+    reply,
     snippet("curl", text, attachment && saver("request.json", () => attachment)),
-    snippet("Python", python(call)));
+    snippet("Python", python(call)),
+  );
 }
 
-const block = (text) => html("pre", { tabindex: 0 }, text);
+const block = (text, attributes) => html("pre", { tabindex: 0, ...attributes }, text);
 
 function snippet(title, text, extra) {
-  const shown = block(text);
-  const copy = button("Copy", async () => {
-    try {
-      await navigator.clipboard.writeText(text);
-      copy.textContent = "Copied";
-    } catch {
-      // A page has no clipboard over plain HTTP, except on loopback.
-      getSelection().selectAllChildren(shown);
-      copy.textContent = "Selected";
-    }
-  }, { class: "quiet", onblur: () => (copy.textContent = "Copy") });
+  const shown = block(text, { class: "wraps" });
+  const copy = button(
+    "Copy",
+    async () => {
+      try {
+        await navigator.clipboard.writeText(text);
+        copy.textContent = "Copied";
+      } catch {
+        // A page has no clipboard over plain HTTP, except on loopback.
+        getSelection().selectAllChildren(shown);
+        copy.textContent = "Selected";
+      }
+    },
+    { class: "quiet", onblur: () => (copy.textContent = "Copy") },
+  );
   const heading = html("div", { class: "row spread" }, html("h3", {}, title), row(extra, copy));
   return html("section", { class: "snippet", "aria-label": title }, heading, shown);
 }
 
-const saver = (name, text) =>
-  button(`Save ${name}`, () => {
-    const href = URL.createObjectURL(new Blob([text()], { type: "application/json" }));
-    html("a", { href, download: name }).click();
-    URL.revokeObjectURL(href);
-  }, { class: "quiet" });
+const saver = (name, content) =>
+  button(
+    `Save ${name}`,
+    () => {
+      const href = URL.createObjectURL(new Blob([content()], { type: "application/octet-stream" }));
+      html("a", { href, download: name }).click();
+      URL.revokeObjectURL(href);
+    },
+    { class: "quiet" },
+  );
 
 export const jsonView = (value) =>
-  block(clip(typeof value === "string" ? value : spell(value), MOST_CHARACTERS));
+  block(clip(typeof value === "string" ? value : spell(value), MOST_CHARACTERS), {
+    class: "wraps",
+  });
 
 export const specsView = (heading, specs) =>
-  table([heading, "Shape", "Type", "Storage"], specs.map(({ name, shape, dtype, stype }) =>
-    [code(name), extents(shape), dtype ?? "?", stype ?? "?"]));
+  table(
+    [heading, "Shape", "Type", "Storage"],
+    specs.map(({ name, shape, dtype, stype }) => [
+      code(name),
+      extents(shape),
+      dtype ?? "?",
+      stype ?? "?",
+    ]),
+  );
 
 export function tensorView(name, tensor) {
   const title = html("h3", {}, name);
   if (tensor === null) return row(title, note("none"));
   const { shape, dtype, stype } = tensor;
-  return html("div", { class: "snippet" },
+  return html(
+    "div",
+    { class: "snippet" },
     row(title, badge(extents(shape)), badge(dtype), stype && badge(stype)),
-    stype ? jsonView(tensor) : block(values(tensor)));
+    stype ? jsonView(tensor) : block(values(tensor)),
+  );
 }
 
 /** Aligned as NumPy prints them, with only the ends of each axis if there are many. */
@@ -76,7 +109,9 @@ function values({ shape, dtype, data }) {
       width = Math.max(width, text.length);
       return text;
     }
-    return (item.length > 2 * ends ? [...item.slice(0, ends), "…", ...item.slice(-ends)] : item).map(pick);
+    return (
+      item.length > 2 * ends ? [...item.slice(0, ends), "…", ...item.slice(-ends)] : item
+    ).map(pick);
   };
   const write = (item, depth) => {
     if (!Array.isArray(item)) return depth < shape.length ? item : item.padStart(width);
@@ -90,5 +125,7 @@ function values({ shape, dtype, data }) {
 function number(value, dtype) {
   const text = value.rawJSON ?? String(value);
   const digits = { float16: 4, float32: 7 }[dtype];
-  return digits && Number.isFinite(Number(text)) ? String(Number(Number(text).toPrecision(digits))) : text;
+  return digits && Number.isFinite(Number(text))
+    ? String(Number(Number(text).toPrecision(digits)))
+    : text;
 }

@@ -1,7 +1,7 @@
 // The server: its workers, libraries and limits.
 
 import { get } from "./api.js";
-import { badge, card, code, facts, failure, html, row, table } from "./dom.js";
+import { badge, bar, card, code, facts, failure, html, row, table } from "./dom.js";
 import { bytes } from "./format.js";
 import { librariesCard } from "./libraries.js";
 import { live } from "./live.js";
@@ -9,7 +9,11 @@ import { live } from "./live.js";
 export async function serverView(signal) {
   const [{ version, limits }, workers, libraries] = await Promise.all([
     get("v1/server"),
-    live(signal, () => get("v1/server"), ({ workers }) => [totals(workers), workersCard(workers)]),
+    live(
+      signal,
+      () => get("v1/server"),
+      ({ workers }) => [totals(workers), workersCard(workers)],
+    ),
     librariesCard(),
   ]);
   const title = row(html("h1", {}, "Server"), badge(`version ${version}`));
@@ -19,12 +23,16 @@ export async function serverView(signal) {
 
 function totals(workers) {
   const sum = (key) => workers.reduce((total, worker) => total + (worker[key] ?? 0), 0);
-  return html("div", { class: "totals" }, facts([
-    ["Workers", workers.length],
-    ["Their memory", bytes(sum("memory_bytes"))],
-    ["Handles", sum("handles")],
-    ["Pending calls", sum("pending")],
-  ]));
+  return html(
+    "div",
+    { class: "totals" },
+    facts([
+      ["Workers", workers.length],
+      ["Their memory", bytes(sum("memory_bytes"))],
+      ["Handles", sum("handles")],
+      ["Pending calls", sum("pending")],
+    ]),
+  );
 }
 
 function workersCard(workers) {
@@ -44,8 +52,17 @@ function workersCard(workers) {
   const rows = workers.map((worker, index) => columns.map(([, cell]) => cell(worker, index)));
   const failures = workers.map((worker, index) =>
     Object.entries(worker.failures ?? {}).map(([name, reason]) =>
-      failure(new Error(`Worker ${index} could not load ${name}: ${reason}`))));
-  return card("Workers", table(columns.map(([heading]) => heading), rows), failures);
+      failure(new Error(`Worker ${index} could not load ${name}: ${reason}`)),
+    ),
+  );
+  return card(
+    "Workers",
+    table(
+      columns.map(([heading]) => heading),
+      rows,
+    ),
+    failures,
+  );
 }
 
 function state({ pid, draining, pending }) {
@@ -54,10 +71,9 @@ function state({ pid, draining, pending }) {
   return badge(pending ? "busy" : "idle", "good");
 }
 
-function memory(resident, max) {
+function memory(resident, most) {
   if (resident == null) return "unknown";
-  const bar = html("meter", { value: resident, max, "aria-hidden": true });
-  return html("span", { class: "gauge" }, bar, bytes(resident));
+  return html("span", { class: "gauge" }, bar(resident / most), bytes(resident));
 }
 
 function limitsCard(limits) {
@@ -65,6 +81,13 @@ function limitsCard(limits) {
     if (name.endsWith("_bytes")) return bytes(value);
     return value.toLocaleString("en") + (/_(timeout|ttl)$/.test(name) ? " s" : "");
   };
-  return card("Limits", facts(Object.entries(limits).map(([name, value]) =>
-    [code(`--${name.replaceAll("_", "-")}`), shown(name, value)])));
+  return card(
+    "Limits",
+    facts(
+      Object.entries(limits).map(([name, value]) => [
+        code(`--${name.replaceAll("_", "-")}`),
+        shown(name, value),
+      ]),
+    ),
+  );
 }

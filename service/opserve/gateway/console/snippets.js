@@ -11,7 +11,10 @@ import { held } from "./tokens.js";
 const LONGEST_BODY = 20_000; // a longer one goes in a file, as a command line has a limit
 const TOKEN = 'os.environ["OPSERVE_TOKEN"]';
 const NON_FINITE = ["NaN", "Infinity", "-Infinity"];
-const SPARSE = new Map([["csr", "Csr"], ["row_sparse", "RowSparse"]]);
+const SPARSE = new Map([
+  ["csr", "Csr"],
+  ["row_sparse", "RowSparse"],
+]);
 
 const word = (text) => (/^[\w@%+:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
@@ -34,14 +37,19 @@ export function curl({ target, body }) {
 
 /** JSON's strings and numbers are also Python's. */
 const leaf = (value) =>
-  new Map([[null, "None"], [true, "True"], [false, "False"]]).get(value) ?? JSON.stringify(value);
+  new Map([
+    [null, "None"],
+    [true, "True"],
+    [false, "False"],
+  ]).get(value) ?? JSON.stringify(value);
 
 const literal = (value) => spell(value, leaf);
 
 const numbers = (data) =>
   spell(data, (value) => (NON_FINITE.includes(value) ? `float("${value}")` : leaf(value)));
 
-const tuple = (shape) => `(${[shape].flat().map(literal).join(", ")}${shape.length === 1 ? "," : ""})`;
+const tuple = (shape) =>
+  `(${[shape].flat().map(literal).join(", ")}${shape.length === 1 ? "," : ""})`;
 
 class Program {
   imports = new Set(held("token") ? ["import os"] : []);
@@ -59,7 +67,8 @@ class Program {
   }
 
   tensor(value) {
-    if (value instanceof Ones) return this.numpy(`ones(${tuple(value.shape)}, ${literal(value.dtype)})`);
+    if (value instanceof Ones)
+      return this.numpy(`ones(${tuple(value.shape)}, ${literal(value.dtype)})`);
     if (!isObject(value)) return numbers(value);
     const kind = SPARSE.get(value.stype);
     if (!kind) return this.array(value);
@@ -78,14 +87,22 @@ class Program {
     const given = Object.entries(body).filter(([, value]) => value !== undefined);
     return given.map(([key, value]) => {
       if (key !== "inputs" && key !== "out_grads") return `${key}=${literal(value)}`;
-      if (Array.isArray(value)) return `${key}=[${value.map((item) => this.tensor(item)).join(", ")}]`;
-      const pairs = Object.entries(value).map(([name, item]) => `${literal(name)}: ${this.tensor(item)}`);
+      if (Array.isArray(value))
+        return `${key}=[${value.map((item) => this.tensor(item)).join(", ")}]`;
+      const pairs = Object.entries(value).map(
+        ([name, item]) => `${literal(name)}: ${this.tensor(item)}`,
+      );
       return `${key}={${pairs.join(", ")}}`;
     });
   }
 }
 
 export function python({ kind, name, method, body }) {
+  if (
+    [body.inputs, body.out_grads].some((all) => Object.values(all ?? {}).some((x) => x?.handle))
+  ) {
+    return "# In place of a handle, the SDK takes the Array that client.array returned.";
+  }
   const program = new Program();
   const parameters = program.parameters(body);
   const url = literal(ROOT.slice(0, -1));

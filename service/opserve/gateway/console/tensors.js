@@ -22,7 +22,12 @@ export class Ones {
 }
 
 export function specOf(tensor) {
-  const { shape, data, dtype = "float32", stype = "dense" } = isObject(tensor) ? tensor : { data: tensor };
+  const {
+    shape,
+    data,
+    dtype = "float32",
+    stype = "dense",
+  } = isObject(tensor) ? tensor : { data: tensor };
   return { shape: shape ?? (data == null ? null : measure(data)), dtype, stype };
 }
 

@@ -7,6 +7,7 @@ const KINDS = {
   token: ["Token", "This server needs a token."],
   admin: ["Admin token", "Loading and unloading libraries needs the admin token."],
 };
+const ONE_WORD = { pattern: " *[!-~]+ *", title: "One word of printable ASCII" };
 const asking = new Map(); // so that calls which are refused together share one question
 
 export const changes = new EventTarget();
@@ -37,14 +38,22 @@ export function ask(kind) {
 }
 
 function prompt(label, reason, refused) {
-  const box = textBox({ type: "password", required: true });
-  const dialog = html("dialog", { "aria-label": reason },
-    form(() => dialog.close("given"),
+  const box = textBox({ type: "password", required: true, ...ONE_WORD });
+  const dialog = html(
+    "dialog",
+    { "aria-label": reason },
+    form(
+      () => dialog.close("given"),
       html("h2", {}, reason),
       refused && failure(new Error("The server did not accept that one.")),
       field(label, box),
       note("It is kept until you close this tab."),
-      row(submit("Continue"), button("Cancel", () => dialog.close()))));
+      row(
+        submit("Continue"),
+        button("Cancel", () => dialog.close()),
+      ),
+    ),
+  );
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => {

@@ -2,7 +2,7 @@
 
 import { path, request } from "./api.js";
 import { button, card, disclosure, failure, fill, html, present, row } from "./dom.js";
-import { choicesOf, exampleAttribute, exampleInputs } from "./examples.js";
+import { choicesOf, exampleAttribute, exampleInputs, plainInputs } from "./examples.js";
 import { choice, field, form, grid, submit, textArea, textBox } from "./fields.js";
 import { parse, parseField, spell } from "./json.js";
 import { outcome, specsView, tensorView } from "./results.js";
@@ -17,28 +17,41 @@ export async function trialForm(op) {
     present(result, async () => {
       const attrs = attributes.read();
       const given = { ...options.read(), attrs: Object.keys(attrs).length ? attrs : undefined };
-      const call = (method, body) =>
-        ({ kind: "op", name: op.name, method, body, target: path`v1/ops/${op.name}/${method}` });
+      const call = (method, body) => ({
+        kind: "op",
+        name: op.name,
+        method,
+        body,
+        target: path`v1/ops/${op.name}/${method}`,
+      });
       return html("div", { class: "card" }, await METHODS[method](call, inputs.read(), given, op));
     });
 
   await suggest().catch((error) => {
-    inputs.show((op.inputs ?? [{ name: "input 0" }]).filter((port) => !port.optional));
+    const needed = op.inputs?.filter((port) => !port.optional).map((port) => port.name);
+    inputs.show(plainInputs(needed ?? ["input 0"]));
     if (error.status !== 422) fill(result, failure(error));
   });
   const open = !op.inputs || op.inputs.some((port) => port.variadic || port.optional);
   return [
-    card("Try it", form(run,
-      attributes.element,
-      inputs.element,
-      row(
-        button("Suggest inputs", () => present(result, suggest), { class: "quiet" }),
-        open && button("Add an input", inputs.add, { class: "quiet" })),
-      options.element,
-      row(
-        submit("Forward", { value: "forward" }),
-        submit("Backward", { value: "backward", class: null, disabled: op.backward === false }),
-        submit("Infer", { value: "infer", class: null })))),
+    card(
+      "Try it",
+      form(
+        run,
+        attributes.element,
+        inputs.element,
+        row(
+          button("Suggest inputs", () => present(result, suggest), { class: "quiet" }),
+          open && button("Add an input", inputs.add, { class: "quiet" }),
+        ),
+        options.element,
+        row(
+          submit("Forward", { value: "forward" }),
+          submit("Backward", { value: "backward", class: null, disabled: op.backward === false }),
+          submit("Infer", { value: "infer", class: null }),
+        ),
+      ),
+    ),
     result,
   ];
 }
@@ -51,7 +64,9 @@ const METHODS = {
     const body = { inputs: tensorsOf(inputs), attrs, device, seed, is_train };
     return outcome(call("forward", body), ({ outputs, mutated = [] }) => [
       outputs.map((tensor, i) => tensorView(outputName(op, i), tensor)),
-      mutated.map((tensor, i) => tensor && tensorView(`${filled(inputs)[i].name}, changed`, tensor)),
+      mutated.map(
+        (tensor, i) => tensor && tensorView(`${filled(inputs)[i].name}, changed`, tensor),
+      ),
     ]);
   },
 
@@ -60,11 +75,15 @@ const METHODS = {
     const body = { inputs: tensorsOf(inputs), attrs, device, seed };
     if (!out_grads) {
       // Unlike inference, this also finds a shape that depends on the values.
-      const { outputs } = await request("POST", call("forward").target, { ...body, is_train: true });
+      const { outputs } = await request("POST", call("forward").target, {
+        ...body,
+        is_train: true,
+      });
       out_grads = outputs.map(({ shape, dtype }) => new Ones(shape, dtype));
     }
     return outcome(call("backward", { out_grads, ...body }), ({ grads }) =>
-      grads.map((tensor, i) => tensorView(`Gradient of ${filled(inputs)[i].name}`, tensor)));
+      grads.map((tensor, i) => tensorView(`Gradient of ${filled(inputs)[i].name}`, tensor)),
+    );
   },
 
   infer(call, inputs, { attrs }) {
@@ -72,9 +91,16 @@ const METHODS = {
     const unusual = (key, usual) =>
       specs.some((spec) => spec[key] !== usual) ? specs.map((spec) => spec[key]) : undefined;
     const shapes = specs.map(({ shape }) => shape);
-    const body = { shapes, dtypes: unusual("dtype", "float32"), stypes: unusual("stype", "dense"), attrs };
-    return outcome(call("infer", body), (reply) =>
-      [specsView("Input", reply.inputs), specsView("Output", reply.outputs)]);
+    const body = {
+      shapes,
+      dtypes: unusual("dtype", "float32"),
+      stypes: unusual("stype", "dense"),
+      attrs,
+    };
+    return outcome(call("infer", body), (reply) => [
+      specsView("Input", reply.inputs),
+      specsView("Output", reply.outputs),
+    ]);
   },
 };
 
@@ -102,9 +128,11 @@ function attributeFields(op) {
   const elements = (main) => controls.filter((c) => c.main === main).map((c) => c.element);
   const [main, rest] = [elements(true), elements(false)];
   const read = () =>
-    Object.fromEntries(controls
-      .filter(({ control }) => control.value !== "")
-      .map(({ name, type, control }) => [name, attributeValue(type, control.value)]));
+    Object.fromEntries(
+      controls
+        .filter(({ control }) => control.value !== "")
+        .map(({ name, type, control }) => [name, attributeValue(type, control.value)]),
+    );
   const more = rest.length > 0 && disclosure(`Optional attributes (${rest.length})`, grid(rest));
   return { element: [main.length > 0 && grid(main), more], read };
 }
@@ -123,7 +151,9 @@ function inputFields() {
   let boxes = [];
 
   function append({ name, tensor }) {
-    const box = textArea(tensor === undefined ? "" : spell(tensor), { placeholder: "[[1, 2], [3, 4]]" });
+    const box = textArea(tensor === undefined ? "" : spell(tensor), {
+      placeholder: "[[1, 2], [3, 4]]",
+    });
     boxes.push({ name, box });
     element.append(field(name, box));
     return box;
@@ -145,9 +175,15 @@ function optionFields() {
   const [training, gradients] = [choice(["true"], "false"), textArea("", { placeholder: "Ones" })];
   const optional = (name, { value }) => (value.trim() ? parseField(name, value) : undefined);
   return {
-    element: disclosure("Options",
-      grid(field("device", device), field("seed", seed), field("is_train", training, "for Forward")),
-      field("out_grads", gradients, "for Backward: a list with a tensor for each output")),
+    element: disclosure(
+      "Options",
+      grid(
+        field("device", device),
+        field("seed", seed),
+        field("is_train", training, "for Forward"),
+      ),
+      field("out_grads", gradients, "for Backward: a list with a tensor for each output"),
+    ),
     read: () => ({
       device: device.value.trim() || undefined,
       seed: optional("seed", seed),

@@ -2,7 +2,7 @@
 
 import { html, svg } from "./dom.js";
 
-const [LEAST_SCALE, LEAST_LEGIBLE, MOST_SCALE] = [0.1, 0.7, 2];
+const [LEAST_SCALE, LEAST_LEGIBLE, MOST_SCALE] = [0.1, 0.85, 2];
 
 export class Viewer {
   scale = 1;
@@ -10,18 +10,27 @@ export class Viewer {
   constructor({ width, height, slots }, content, outline) {
     Object.assign(this, { width, height });
     const viewBox = `0 0 ${width} ${height}`;
-    this.picture = svg("svg", { viewBox, width, height, role: "group", "aria-label": "Nodes" }, content);
+    this.picture = svg(
+      "svg",
+      { viewBox, width, height, role: "group", "aria-label": "Nodes" },
+      content,
+    );
     this.window = html("div", { class: "window", onscroll: () => this.#track() }, this.picture);
     this.marker = svg("rect", { class: "marker" });
     const drag = (event) => this.#drag(event);
-    this.outline = svg("svg", {
-      class: "outline",
-      viewBox,
-      preserveAspectRatio: "none",
-      "aria-hidden": true,
-      onpointerdown: drag,
-      onpointermove: drag,
-    }, outline, this.marker);
+    this.outline = svg(
+      "svg",
+      {
+        class: "outline",
+        viewBox,
+        preserveAspectRatio: "none",
+        "aria-hidden": true,
+        onpointerdown: drag,
+        onpointermove: drag,
+      },
+      outline,
+      this.marker,
+    );
     this.element = html("div", { class: "viewer" }, this.window, this.outline);
 
     // The window has no size until it is on the page.

@@ -1,0 +1,120 @@
+from itertools import combinations
+
+import httpx
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from console.pages import MARKUP, field, press, region, reply, run_curl, run_python, snippet
+from support.models import photo
+
+
+def drop(page, name, content):
+    transfer = page.evaluate_handle(
+        """([name, bytes]) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], name));
+            return transfer;
+        }""",
+        [name, list(content)],
+    )
+    page.get_by_text("Drop an image").dispatch_event("drop", {"dataTransfer": transfer})
+
+
+@pytest.mark.parametrize("name", ["""it's "a" $HOME [1-2] {é} \\.jpg""", "-"])
+def test_a_dropped_image_gets_labels(page, url, name, tmp_path, monkeypatch):
+    (tmp_path / name).write_bytes(photo("red"))
+    page.goto(f"{url}/#/models/colours")
+    drop(page, name, photo("red"))
+    expect(reply(page).get_by_role("listitem").first).to_have_text(f"{MARKUP}86.4%")
+    expect(reply(page).locator("img")).to_have_count(0)
+    monkeypatch.chdir(tmp_path)
+    assert run_curl(page)[0]["class"] == run_python(page)[0]["class"] == MARKUP
+
+
+def test_an_image_can_be_chosen_and_a_corrupt_one_is_explained(page, url):
+    page.goto(f"{url}/#/models")
+    picker = page.get_by_label("Drop an image")
+    file = {"name": "blue.png", "mimeType": "image/png", "buffer": photo("blue", kind="PNG")}
+    picker.set_input_files(file)
+    expect(reply(page).get_by_role("listitem").first).to_contain_text("blue")
+    expect(page.locator(".drop img")).to_have_js_property("naturalWidth", 40)
+    picker.set_input_files(file | {"buffer": file["buffer"][:50]})
+    expect(page.get_by_role("alert")).to_contain_text("corrupt")
+
+
+def test_a_model_takes_tensors(page, url):
+    page.goto(f"{url}/#/models/linear")
+    field(page, "Shape of data").fill("1, 2")
+    press(page, "Forward")
+    expect(reply(page).locator("pre")).to_have_text("[[6]]")
+
+    field(page, "Values of data").fill("[[10, 100]]")
+    press(page, "Forward")
+    expect(reply(page).locator("pre")).to_have_text("[[213]]")
+    assert run_curl(page)["outputs"][0]["data"] == run_python(page)[0].tolist() == [[213]]
+
+    field(page, "Values of data").fill("")
+    for shape, complaint in ("1, -2", "a shape such as"), ("99999, 99999", "too large"):
+        field(page, "Shape of data").fill(shape)
+        press(page, "Forward")
+        expect(page.get_by_role("alert")).to_contain_text(complaint)
+
+
+def test_a_large_request_goes_in_a_file_and_a_large_reply_is_abridged(page, url, tmp_path):
+    page.goto(f"{url}/#/models/linear")
+    field(page, "Shape of data").fill("20000, 2")
+    press(page, "Forward")
+    expect(reply(page).locator("pre")).to_have_text("[[6], [6], [6], …, [6], [6], [6]]")
+    with page.expect_download() as download:
+        press(page, "Save request.json")
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    assert len(snippet(page, "curl") + snippet(page, "Python")) < 500
+    for result in run_curl(page, tmp_path)["outputs"][0]["data"], run_python(page)[0]:
+        np.testing.assert_array_equal(result, np.full((20000, 1), 6))
+
+
+def test_a_deep_graph_is_drawn_in_layers_with_its_partitions(page, url):
+    graph = httpx.get(f"{url}/v1/models/deep/graph", trust_env=False, timeout=60).json()
+    page.goto(f"{url}/#/models/deep")
+    nodes = field(page, "Nodes").get_by_role("button")
+    expect(nodes).to_have_count(401)
+    boxes = nodes.locator("rect").evaluate_all(
+        "(all) => all.map((each) => each.getBoundingClientRect().toJSON())"
+    )
+    for node, box in zip(graph["nodes"], boxes, strict=True):
+        assert all(boxes[source]["bottom"] < box["top"] for source in node["inputs"])
+    for a, b in combinations(boxes, 2):
+        assert a["top"] != b["top"] or a["right"] < b["left"] or b["right"] < a["left"]
+
+    pytest.importorskip("onnxruntime")
+    partitions = [node["partition"] for node in graph["nodes"] if node["partition"] is not None]
+    assert len(set(partitions)) > 1
+    assert nodes.locator(".tag").all_text_contents() == [f"P{i + 1}" for i in partitions]
+    for i in set(partitions):
+        label = f"P{i + 1} onnxruntime · {partitions.count(i)} nodes"
+        expect(field(page, "Partitions").get_by_role("button", name=label)).to_be_visible()
+
+
+def test_a_graph_is_searched_walked_and_zoomed(page, url):
+    page.goto(f"{url}/#/models/deep")
+    details, picture = region(page, "Graph").get_by_role("status"), field(page, "Nodes")
+    chosen = picture.locator("[tabindex='0']")
+    search = page.get_by_placeholder("Find among")
+    search.fill("onerror")
+    search.press("Enter")
+    expect(details.locator("code")).to_have_text(MARKUP)
+    expect(chosen).to_be_in_viewport()
+
+    for key, name in ("ArrowUp", "relu50"), ("ArrowUp", "sum49"), ("End", "sum99"):
+        chosen.press(key)
+        expect(details.locator("code")).to_have_text(name)
+        expect(chosen).to_be_focused()
+        expect(chosen).to_be_in_viewport()
+
+    height = picture.bounding_box()["height"]
+    press(page, "Zoom out")
+    assert picture.bounding_box()["height"] < height
+    search.fill("no such node")
+    search.press("Enter")
+    expect(details).to_have_text("No node matches.")
