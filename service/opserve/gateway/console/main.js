@@ -33,6 +33,7 @@ function enter(section) {
   const view = VIEWS[section](leaving.signal);
   current = { section, leaving, view };
   markCurrent(document.querySelector("nav"), `#/${section}`);
+  scrollTo(0, 0);
   present(document.querySelector("main"), () =>
     view.then(
       ({ element }) => element,
