@@ -9,7 +9,7 @@ from opserve.core.devices import CPU, Gpu
 from opserve.workers.machine import count_gpus
 from opserve_client import Client
 from support import DOUBLES, LIBRARIES
-from support.servers import Rest, Server
+from support.servers import RAY_ADDRESS, Rest, Server
 
 _gpus = cache(count_gpus)
 
@@ -17,6 +17,8 @@ _gpus = cache(count_gpus)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _gpus():
         pytest.skip("needs CuPy and a GPU")
+    if item.get_closest_marker("one_machine") and RAY_ADDRESS:
+        pytest.skip("is about workers on the gateway's machine")
 
 
 @pytest.fixture

@@ -13,6 +13,9 @@ from pathlib import Path
 import httpx
 import jsonschema
 
+RAY_ADDRESS = os.environ.get("SANDBOX_RAY_ADDRESS")
+"""Under `scripts/with-ray`, every server has its workers on that cluster."""
+
 
 def eventually(condition, seconds=60):
     """Wait for something that must happen. The limit only keeps a failure from hanging."""
@@ -30,12 +33,18 @@ def is_running(pid):
         return False
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 class Server:
     def __init__(self, log, *arguments, env=None):
         self._log = log
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("OPSERVE_")}
         defaults = {"OPSERVE_HTTP_PORT": "0", "OPSERVE_WORKERS": "1", "OPSERVE_THREADS": "1"}
         defaults["OPSERVE_CACHE_DIR"] = str(log.parents[1] / "cache")
+        if RAY_ADDRESS:
+            defaults["OPSERVE_RAY"] = RAY_ADDRESS
         with log.open("w") as file:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "opserve", "serve", *map(str, arguments)],

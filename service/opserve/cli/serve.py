@@ -74,6 +74,7 @@ def _setting(flag: str, kind: Any, text: str, name: str = "", **options: Any) ->
 @_setting("--port", click.IntRange(0, 65535), "0 takes a free one.", envvar="OPSERVE_HTTP_PORT")
 @_setting("--workers", _COUNT, "CPU workers. With --threads, they fill the cores by default.")
 @_setting("--threads", _COUNT, "Compute threads of each worker.")
+@_setting("--ray", str, "Run the workers on this Ray cluster.", metavar="ADDRESS")
 @_setting("--backend", click.Choice(["auto", "onnx", "none"]), "What speeds up inference.")
 @_setting("--library", _FILE, "A library to load at the start.", "libraries", multiple=True)
 @_setting("--library-dir", _FOLDER, "A folder to load from.", "library_dirs", multiple=True)

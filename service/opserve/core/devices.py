@@ -113,5 +113,10 @@ def move(tensor: Tensor, source: Device, target: Device) -> Tensor:
     return target.put(on_host)
 
 
-def open_device(name: str) -> Device:
-    return CPU if name == "cpu" else Gpu(int(name.removeprefix("gpu:")))
+def open_device(name: str, alone: bool = False) -> Device:
+    """A GPU that is `alone` in this process is CUDA's first, whatever the server calls it."""
+    if name == "cpu":
+        return CPU
+    device = Gpu(0 if alone else int(name.removeprefix("gpu:")))
+    device.name = f"gpu:{int(name.removeprefix('gpu:'))}"
+    return device

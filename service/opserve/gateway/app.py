@@ -28,6 +28,7 @@ from opserve.gateway.routes import (
     server,
     symbols,
     transports,
+    workers,
 )
 from opserve.gateway.routing import Call, Match, Route, Routes
 from opserve.gateway.sharing import Sharing
@@ -41,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 _MODULES = (
     *(operators, executors, arrays, records, symbols, models, handles, libraries, hosts),
-    *(server, transports, inference, predictions),
+    *(server, workers, transports, inference, predictions),
 )
 _STATELESS = frozenset({"forward", "backward"})
 _REPEATABLE = (

@@ -15,7 +15,7 @@ from opserve.workers.service import Service
 
 _BOUNDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _MOST_SERIES = 2000  # libraries may come and go for ever
-_CAUSES = ("deadline", "signal", "exit", "start")
+_CAUSES = ("deadline", "signal", "exit", "node", "start")
 
 
 class _Histogram:
@@ -90,7 +90,11 @@ class Metrics(Collector):
         labels, workers = ["worker", "device"], self._service.pool.workers
         for name, text, values in (
             ("handles", "Live handles", map(self._service.ledger.count, workers)),
-            ("handle_bytes", "Held by handles", (worker.held for worker in workers)),
+            (
+                "handle_bytes",
+                "Held by handles",
+                (w.process.held if w.process else 0 for w in workers),
+            ),
             ("pending_calls", "Running or queued", (worker.pending for worker in workers)),
         ):
             gauge = GaugeMetricFamily(f"opserve_{name}", text, labels=labels)
@@ -99,5 +103,5 @@ class Metrics(Collector):
             yield gauge
         restarts = CounterMetricFamily("opserve_restarts", "Of workers", labels=["cause"])
         for cause in _CAUSES:
-            restarts.add_metric([cause], sum(worker.restarts[cause] for worker in workers))
+            restarts.add_metric([cause], self._service.pool.restarts[cause])
         yield restarts

@@ -24,6 +24,7 @@ from opserve_client.errors import (
     DeadlineError,
     NotFoundError,
     OpServeError,
+    UnavailableError,
     WorkerCrashedError,
 )
 
@@ -149,6 +150,8 @@ class Catalogue:
     async def _stage(self, snapshot: Snapshot) -> LibraryInfo:
         try:
             replies = await self._pool.broadcast("stage_library", {"source": snapshot})
+            if not replies:
+                raise UnavailableError("the workers are being replaced")
             info: LibraryInfo = replies[0].value
             self.operators.check(info)
         except OpServeError:

@@ -1,6 +1,7 @@
 """Taking a call to the worker that has its handles, and keeping the books on the way."""
 
 import asyncio
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,10 +15,11 @@ from opserve.workers.messages import Document, ForeignWriteError, Kind, refs_in,
 from opserve.workers.pool import Pool, finish_all
 from opserve.workers.queues import Caller
 from opserve.workers.settings import Limits
-from opserve.workers.worker import Worker
+from opserve.workers.worker import VacantError, Worker
 from opserve_client.errors import (
     ConflictError,
     DeadlineError,
+    NotFoundError,
     OpServeError,
     TooLargeError,
     WorkerCrashedError,
@@ -51,7 +53,7 @@ class Dispatcher:
         self.chores: set[asyncio.Task[None]] = set()
 
     def find(self, handle: str, kind: Kind | None) -> Entry:
-        return self._ledger.find(handle, kind, self._pool.workers)
+        return self._ledger.find(handle, kind, self._pool.generation_of)
 
     def place(
         self,
@@ -73,6 +75,8 @@ class Dispatcher:
             entry.worker for entry in read if device is None or serves(entry.worker.device, device)
         )
         worker = _common_worker(pinned, device) if pinned else next(near, None)
+        if worker is not None and worker.draining and creates and not pinned:
+            device, worker = worker.device.partition(":")[0], None
         label = on.label if on else arguments.get("op") or arguments.get("model", "")
         return Placement(worker, device, pinned, [*pinned, *read], creates, label)
 
@@ -87,7 +91,7 @@ class Dispatcher:
             for ref, entry in refs:
                 ref.copy = None
                 if entry.worker is not worker:
-                    reply = await entry.worker.call("read_array", {"handle": ref.handle}, caller)
+                    reply = await entry.worker.call("export_array", {"handle": ref.handle}, caller)
                     ref.copy = reply.value["value"]
             return await worker.call(method, arguments, caller)
 
@@ -115,7 +119,7 @@ class Dispatcher:
     async def destroy(self, entries: Sequence[Entry]) -> None:
         """End handles, and run their destructors after earlier calls."""
         for worker in {entry.worker for entry in entries}:
-            await worker.check_patience()
+            await worker.attendance.check_patience()
         await self._end([entry for entry in entries if not entry.ended], "handle_destroyed")
 
     def destroy_later(self, entries: Sequence[Entry], code: str = "handle_destroyed") -> None:
@@ -143,11 +147,12 @@ class Dispatcher:
         # Each destructor has a deadline of its own, and arrays have none to run.
         arrays = [entry for entry in entries if entry.kind == "array"]
         groups = [arrays, *([entry] for entry in entries if entry.kind != "array")]
-        await finish_all(
-            worker.call("destroy", {"handles": [entry.handle for entry in group]})
-            for group in groups
-            if group and not group[0].lost
-        )
+        with contextlib.suppress(VacantError):  # they have gone with its process
+            await finish_all(
+                worker.call("destroy", {"handles": [entry.handle for entry in group]})
+                for group in groups
+                if group and not group[0].lost
+            )
 
     async def _in_turn(
         self, caller: Caller, placement: Placement, run: Callable[[Worker], Awaitable[Reply]]
@@ -172,8 +177,20 @@ class Dispatcher:
                 raise
             subject = f"{caller.label}: " if caller.label else ""
             raise type(error)(f"{subject}{error}, and its handles are lost") from None
+        except VacantError:
+            for entry in used:
+                if entry.lost:
+                    self.find(entry.handle, None)  # which says so
+            if placement.worker is not None or worker.process is not None:
+                raise
+        except NotFoundError as error:
+            if reasons := worker.failures.by_name():
+                lacks = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+                error.args = (f"{error} (worker {worker.index} could not load {lacks})",)
+            raise
         finally:
             self._count(worker, used, creates, -1)
+        return await self._in_turn(caller, placement, run)  # on another worker
 
     def _check_room_for_handles(self) -> None:
         most = self._limits.max_handles

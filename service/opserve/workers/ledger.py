@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from opserve.workers.messages import Created, Kind, owner_of, short
@@ -45,7 +45,7 @@ class Ledger:
         self.ttl = ttl
         self._live: OrderedDict[str, Entry] = OrderedDict()  # the longest idle first
         self._of_client: dict[str, dict[str, Entry]] = {}
-        self._counts: Counter[tuple[int, int]] = Counter()  # by worker and generation
+        self._counts: Counter[tuple[Worker, int]] = Counter()  # by generation too
         self._ends: OrderedDict[str, str] = OrderedDict()
 
     def add(self, created: Iterable[Created], worker: Worker, client: str | None) -> list[Entry]:
@@ -56,18 +56,18 @@ class Ledger:
                 handle, kind, label, libraries, worker, generation, client, time.monotonic()
             )
             self._live[handle] = entry
-            self._counts[worker.index, generation] += 1
+            self._counts[worker, generation] += 1
             if client is not None:
                 self._of_client.setdefault(client, {})[handle] = entry
             entries.append(entry)
         return entries
 
-    def find(self, handle: str, kind: Kind | None, workers: Sequence[Worker]) -> Entry:
+    def find(self, handle: str, kind: Kind | None, generation_of: Callable[[int], float]) -> Entry:
         """The entry of an executor's array is the executor's."""
         owner = owner_of(handle)
         entry = self._live.get(owner)
         if entry is None or entry.lost:
-            raise self._why_not(owner, workers)
+            raise self._why_not(owner, generation_of)
         found = "array" if owner != handle and entry.kind == "executor" else entry.kind
         if kind not in (None, found) or (owner != handle and entry.kind != "executor"):
             raise NotFoundError(f"handle {short(handle)} is {_a(found)}, not {_a(kind or 'array')}")
@@ -89,7 +89,7 @@ class Ledger:
             self._ends.popitem(last=False)
 
     def count(self, worker: Worker) -> int:
-        return self._counts[worker.index, worker.generation]
+        return self._counts[worker, worker.generation]
 
     def of_client(self, client: str | None) -> list[Entry]:
         entries = self._of_client.get(client, {}) if client is not None else {}
@@ -110,16 +110,16 @@ class Ledger:
                 found.append(entry)
         return found
 
-    def forget_lost(self, workers: Sequence[Worker]) -> None:
+    def forget_lost(self) -> None:
         """A lost handle needs no record, since its generation says what became of it."""
-        if any(workers[index].generation != generation for index, generation in self._counts):
+        if any(worker.generation != generation for worker, generation in self._counts):
             for entry in [entry for entry in self._live.values() if entry.lost]:
                 self._remove(entry)
 
     def _remove(self, entry: Entry) -> None:
         del self._live[entry.handle]
         entry.ended = True
-        place = entry.worker.index, entry.generation
+        place = entry.worker, entry.generation
         self._counts[place] -= 1
         if not self._counts[place]:
             del self._counts[place]
@@ -128,19 +128,21 @@ class Ledger:
             if not self._of_client[entry.client]:
                 del self._of_client[entry.client]
 
-    def _why_not(self, handle: str, workers: Sequence[Worker]) -> OpServeError:
+    def _why_not(self, handle: str, generation_of: Callable[[int], float]) -> OpServeError:
         name = f"handle {short(handle)}"
         if self._ends.get(handle) == "handle_destroyed":
             return HandleGoneError(f"{name} was destroyed", "handle_destroyed")
         if self._ends.get(handle) == "handle_expired":
             reason = f"it was idle for {self.ttl:g} s (--handle-ttl)"
             return HandleGoneError(f"{name} has expired: {reason}", "handle_expired")
+        if self._ends.get(handle) == "handle_lost":
+            return HandleGoneError(f"{name} is lost: its worker was removed", "handle_lost")
         if match := _HANDLE.fullmatch(handle):
             run, index, generation = match[1], int(match[2]), int(match[3])
             if run != self.run:
                 reason = "it is from another replica, or from an earlier run of this server"
                 return HandleGoneError(f"{name} is lost: {reason}", "handle_lost")
-            if index < len(workers) and generation < workers[index].generation:
+            if generation < generation_of(index):
                 return HandleGoneError(f"{name} is lost: its worker died", "handle_lost")
         return NotFoundError(f"{name} is unknown")
 

@@ -22,6 +22,17 @@ class Ref:
     copy: Tensor | None = None  # its value, if it lives in another worker
 
 
+@dataclass(eq=False, slots=True)
+class Parked:
+    """Stands for something in a cluster's object store, which the process's keeper fetches."""
+
+    key: str
+    reference: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parked, (self.key,)  # Ray must see a reference travel, so that goes separately
+
+
 def refs_in(arguments: Document) -> Iterator[Ref]:
     """Those that are an argument, or are directly in one that is a list or a dict."""
     for value in arguments.values():

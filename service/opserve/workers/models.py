@@ -13,7 +13,7 @@ from opserve.libraries import Snapshot
 from opserve.models.definition import Definition
 from opserve.models.source import read_source
 from opserve.workers.messages import Document
-from opserve.workers.pool import Pool, finish_all
+from opserve.workers.pool import Pool
 from opserve_client._names import quote, suggest
 from opserve_client._symbols.nodes import to_document
 from opserve_client.errors import NotFoundError, OpServeError
@@ -52,10 +52,10 @@ class Models:
     async def load(self, name: str, source: str, max_archive_bytes: int) -> None:
         try:
             definition = await asyncio.to_thread(_define, name, source, max_archive_bytes)
-            workers = self._pool.workers_of(definition.device)
+            self._pool.workers_of(definition.device)  # refuses a device that is not there
             self._definitions[name] = definition
             arguments = {"definition": definition}
-            replies = await finish_all(worker.call("load_model", arguments) for worker in workers)
+            replies = await self._pool.broadcast("load_model", arguments, definition.device)
         except (OpServeError, OSError) as error:
             raise OpServeError(f"model {name}: {error}") from None
         info = ModelInfo(name, definition.device, definition.classes, **replies[0].value)

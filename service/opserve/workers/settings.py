@@ -35,6 +35,7 @@ class Settings:
     libraries: tuple[Path, ...] = ()
     library_dirs: tuple[Path, ...] = ()
     models: tuple[tuple[str, str], ...] = ()  # a name and a source
+    ray: str | None = None
     reload: bool = False
     limits: Limits = field(default_factory=Limits)
     shared_memory: bool = True
@@ -55,10 +56,11 @@ class Config(NamedTuple):
 
     device: str
     prefix: str  # begins every handle that it makes
-    gateway: int  # a process id
+    parent: int  # a process id
     threads: int
     backend: str
     max_graph_nodes: int
     max_tensor_bytes: int
     log_format: str
     log_level: str
+    alone: bool = False  # whether it sees only its own GPU, which is then number 0

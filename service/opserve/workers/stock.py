@@ -1,6 +1,7 @@
 """What every worker must have loaded, and giving it to a new process."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opserve.core.devices import serves
 from opserve.libraries import Source
@@ -15,24 +16,32 @@ def load_seconds(call_timeout: float) -> float:
     return call_timeout + _LOAD_GRACE_SECONDS
 
 
+class Failures(NamedTuple):
+    """Why a worker serves without each of these."""
+
+    libraries: dict[str, str]
+    models: dict[str, str]
+
+    def by_name(self) -> dict[str, str]:
+        return self.libraries | {f"model {name}": why for name, why in self.models.items()}
+
+
 @dataclass
 class Stock:
     call_timeout: float
     sources: dict[str, Source] = field(default_factory=dict)
     models: dict[str, Definition] = field(default_factory=dict)
 
-    async def replay(self, process: Process, device: str) -> dict[str, str]:
-        """Returns why each library or model that it serves without did not load."""
+    async def replay(self, process: Process, device: str) -> Failures:
         seconds = load_seconds(self.call_timeout)
         sources: list[Source] = []
         models: set[str] = set()
-        libraries_lacked: dict[str, str] = {}
-        models_lacked: dict[str, str] = {}
+        failures = Failures({}, {})
         while True:  # since a load may be under way
             if sources != (sources := list(self.sources.values())):
                 allowed = seconds * (1 + len(sources))
                 reply = await process.call("serve_libraries", {"sources": sources}, allowed)
-                libraries_lacked = reply.value
+                failures = failures._replace(libraries=reply.value)
             elif name := next((name for name in self.models if name not in models), None):
                 models.add(name)
                 try:
@@ -41,6 +50,6 @@ class Stock:
                 except (WorkerCrashedError, DeadlineError):
                     raise
                 except OpServeError as error:
-                    models_lacked[f"model {name}"] = str(error)
+                    failures.models[name] = str(error)
             else:
-                return libraries_lacked | models_lacked
+                return failures

@@ -3,8 +3,9 @@
 from pydantic import BaseModel, Field
 
 from opserve.gateway.routing import CallParameter, new_router
-from opserve.workers import machine
+from opserve.workers import worker
 from opserve.workers.messages import Document
+from opserve.workers.service import Service
 from opserve.workers.settings import Limits
 from opserve_client._version import __version__
 
@@ -12,6 +13,7 @@ router = new_router("server")
 
 
 class Worker(BaseModel):
+    index: int
     pid: int | None = Field(description="Null while it is being replaced")
     device: str
     threads: int
@@ -22,6 +24,7 @@ class Worker(BaseModel):
     memory_bytes: int | None = Field(description="Resident")
     node: str | None = Field(description="Its Ray node")
     draining: bool
+    trouble: str | None = Field(description="Why it has no process")
     failures: dict[str, str] = Field(description="Why it lacks a library or model")
 
 
@@ -37,20 +40,24 @@ async def describe_server(call: CallParameter) -> Document:
     return {
         "version": __version__,
         "limits": vars(service.settings.limits),
-        "workers": [
-            {
-                "pid": worker.pid,
-                "device": worker.device,
-                "threads": service.threads,
-                "handles": service.ledger.count(worker),
-                "handle_bytes": worker.held,
-                "pending": worker.pending,
-                "restarts": worker.generation,
-                "memory_bytes": worker.pid and machine.resident_bytes(worker.pid),
-                "node": None,
-                "draining": False,
-                "failures": worker.failures,
-            }
-            for worker in service.pool.workers
-        ],
+        "workers": [_describe(each, service) for each in service.pool.workers],
+    }
+
+
+def _describe(place: worker.Worker, service: Service) -> Document:
+    process = place.process
+    return {
+        "index": place.index,
+        "pid": process and process.pid,
+        "node": process and process.node,
+        "device": place.device,
+        "threads": service.platform.threads,
+        "handles": service.ledger.count(place),
+        "handle_bytes": process.held if process else 0,
+        "memory_bytes": process and process.resident_bytes,
+        "pending": place.pending,
+        "restarts": place.generation,
+        "draining": place.draining,
+        "trouble": None if process else place.trouble,
+        "failures": place.failures.by_name(),
     }

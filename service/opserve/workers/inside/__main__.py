@@ -36,7 +36,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 def main(config: Config, calls: int, lender: int, black_box: int) -> None:
     # The kernel's signal also ends a worker that is stuck in native code.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != config.gateway:
+    if os.getppid() != config.parent:
         return
     faulthandler.enable(black_box)
     faulthandler.register(STACK_SIGNAL, black_box)

@@ -10,7 +10,7 @@ from opserve.workers.messages import Document
 from opserve_client.errors import UnprocessableError
 from opserve_client.sparse import Sparse
 
-__all__ = ["create_array", "read_array", "write_array"]
+__all__ = ["create_array", "export_array", "read_array", "write_array"]
 
 
 def create_array(state: State, value: Value) -> Document:
@@ -23,6 +23,11 @@ def read_array(state: State, handle: str) -> Document:
     storage = state.find(handle, Storage)
     description = values.describe_array(state, handle, storage)
     return description | {"value": state.device.get(storage.tensor)}
+
+
+def export_array(state: State, handle: str) -> Document:
+    """For another worker."""
+    return {"value": state.device.get(state.find(handle, Storage).tensor)}
 
 
 def write_array(state: State, handle: str, value: Value) -> None:

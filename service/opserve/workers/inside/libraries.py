@@ -45,7 +45,6 @@ def serve_libraries(state: State, sources: Sequence[Source]) -> dict[str, str]:
                 _serve(state, _load(state, source))
         except OpServeError as error:
             # A sibling file has gone, say. The other libraries should not go down with it.
-            _log.error("a worker serves without %r: %r", source.name, str(error))
             failures[source.name] = str(error)
     changed = {name for name, library in before.items() if state.libraries.get(name) is not library}
     for model in (each.model for each in state.models.values()):

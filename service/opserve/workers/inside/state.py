@@ -23,7 +23,7 @@ from opserve.workers.segments import Mappings
 from opserve.workers.settings import Config
 from opserve_client._symbols import reading
 from opserve_client._symbols.nodes import Heads
-from opserve_client.errors import HandleGoneError, NotFoundError, OpServeError
+from opserve_client.errors import HandleGoneError, NotFoundError, OpServeError, UnprocessableError
 
 _log = logging.getLogger("opserve.worker")
 
@@ -37,7 +37,7 @@ class State:
     """Set once there is a channel."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.device = config, open_device(config.device)
+        self.config, self.device = config, open_device(config.device, config.alone)
         self.memory = Memory(config.max_tensor_bytes, on_host=self.device is CPU)
         self.mappings = Mappings()
         self.registry: Registry[Operator] = Registry()
@@ -55,6 +55,8 @@ class State:
     def device_named(self, name: str) -> Device:
         """A device for a group of a graph's nodes."""
         if name not in self._devices:
+            if self.config.alone:
+                raise UnprocessableError(f"on a cluster, an executor cannot also use {name}")
             self._devices[name] = open_device(name)
             self.device.activate()
         return self._devices[name]

@@ -1,0 +1,78 @@
+"""What only a cluster has."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from opserve_client import Client, OpServeError
+from support.models import write_linear
+from support.servers import RAY_ADDRESS, eventually, is_running, parent_of
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.skipif(not RAY_ADDRESS, reason="test_sandbox.py runs it, beside a cluster"),
+]
+
+
+def peak_bytes(pid):
+    fields = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(fields["VmHWM"].split()[0]) * 1024
+
+
+def test_an_array_moves_between_nodes_and_not_through_the_gateway(server):
+    assert len({worker["node"] for worker in server.workers()}) == 2
+    with Client(server.url) as one, Client(server.url) as other:
+        size, seed = 100_000_000, one.array([1])
+        (large,) = one.op("tile").forward([seed], {"reps": (size // 4,)}, fetch=False)
+        total = other.array([0])
+        assert sorted(worker["handles"] for worker in server.workers()) == [1, 2]
+        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets its peak
+        before = peak_bytes(server.process.pid)
+        other.op("max").forward([large], out=[total])
+        assert total.numpy() == 1
+        assert peak_bytes(server.process.pid) - before < size / 4
+
+
+def test_files_reach_nodes_that_cannot_see_them(start_server, tmp_path):
+    folder = tmp_path / "gateway only"
+    (folder / "package").mkdir(parents=True)
+    (folder / "package" / "__init__.py").write_text("")
+    (folder / "package" / "factors.py").write_text("FACTOR = 3")
+    (folder / "data.txt").write_text("not sent")
+    declaration = 'from opserve import op\nf = op("x[] -> y[]", name="{}")(lambda x: x * FACTOR)\n'
+    sent, lacking = folder / "package" / "sent.py", folder / "lacking.py"
+    sent.write_text("from .factors import FACTOR\n" + declaration.format("sent"))
+    lacking.write_text(f"open({str(folder / 'data.txt')!r})\n" + declaration.format("lacking"))
+    arguments = "--library", sent, "--library", lacking, "--model", f"m={write_linear(folder)}"
+    server = start_server(*arguments)
+    shutil.rmtree(folder)
+
+    os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+    eventually(lambda: server.workers()[0]["restarts"] and server.workers()[0]["pid"])
+    with Client(server.url) as client:
+        assert client.op("sent").forward([2])[0] == 6
+        assert client.model("m").forward(data=[[1, 1]])[0] == 6
+        with pytest.raises(OpServeError, match=r"could not load lacking: .*FileNotFoundError"):
+            client.op("lacking").forward([2])
+    assert list(server.workers()[0]["failures"]) == ["lacking"]
+    assert f"on {server.workers()[0]['node']} serves without 'lacking'" in server.log
+
+
+def test_a_node_that_cannot_load_a_library_says_why(server, rest, library_dir):
+    source = "import os\nassert os.getppid() == {}, 'no driver here'\nfrom opserve import op\n"
+    declaration = 'f = op("x[] -> y[]", name="picky")(lambda x: x)'
+    (library_dir / "picky.py").write_text(source.format(server.process.pid) + declaration)
+    error = rest.post("/v1/libraries", json={"path": "picky.py"}).json()["error"]
+    assert "no driver here" in error and "(on node " in error
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_no_actor_outlives_the_gateway(start_server, ending):
+    server = start_server("--workers", 2)
+    pids = [pid for worker in server.workers() for pid in (worker["pid"], parent_of(worker["pid"]))]
+    assert server.process.pid not in pids
+    server.process.send_signal(ending)
+    eventually(lambda: not any(map(is_running, pids)))
