@@ -86,6 +86,7 @@ def test_only_a_worker_that_cannot_start_backs_off(start_server, tmp_path):
         assert rest.get("/readyz").status_code == 200
 
 
+@pytest.mark.one_machine
 def test_a_poisoned_cuda_context_costs_its_worker(start_server, tmp_path):
     (tmp_path / "cuda.py").write_text(CUDA_FAULTS)
     server = start_server("--library", tmp_path / "cuda.py", env={"PYTHONPATH": str(DOUBLES)})

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from opserve.core.devices import open_device
 from opserve_client import Client, ConflictError, UnprocessableError
 from support import DOUBLES, LIBRARIES
 
@@ -11,6 +12,7 @@ DOUBLE = {"PYTHONPATH": str(DOUBLES), "CUPY_DOUBLE_DEVICES": "2"}
 
 
 @pytest.mark.parametrize("env", [DOUBLE, pytest.param({}, marks=pytest.mark.gpu)])
+@pytest.mark.one_machine
 def test_calls_arrays_and_instances_on_a_gpu(start_server, env):
     server = start_server("--library", LIBRARIES / "fixtures.py", env=env)
     x = np.linspace(-1, 1, 100_000, dtype="float32")
@@ -37,8 +39,14 @@ def test_calls_arrays_and_instances_on_a_gpu(start_server, env):
 
 
 @pytest.mark.parametrize(("count", "devices"), [("0", []), ("2", ["gpu:0", "gpu:1"])])
+@pytest.mark.one_machine
 def test_each_visible_gpu_gets_a_worker(start_server, count, devices):
     server = start_server(env=DOUBLE | {"CUPY_DOUBLE_DEVICES": count})
     assert [worker["device"] for worker in server.workers()] == ["cpu", *devices]
     with Client(server.url) as client, pytest.raises(UnprocessableError, match="no device gpu:2"):
         client.array([1], "gpu:2")
+
+
+def test_a_gpu_that_is_alone_in_its_process_keeps_the_clusters_name(double_gpu):
+    device = open_device("gpu:7", alone=True)
+    assert (device.name, device.index) == ("gpu:7", 0)

@@ -206,6 +206,7 @@ def test_arrays_of_another_worker_cannot_be_bound(start_server):
 @pytest.mark.parametrize(
     "env", [{"PYTHONPATH": str(DOUBLES)}, pytest.param({}, marks=pytest.mark.gpu)]
 )
+@pytest.mark.one_machine
 def test_device_groups_run_in_the_gpus_worker(start_server, env):
     with Client(start_server(env=env).url) as client:
         norm = client.sym.BatchNorm(client.sym.var("x"), name="bn", attr={"ctx_group": "host"})

@@ -157,6 +157,7 @@ def test_rewriting_a_segment_does_not_reach_an_authors_code(server, tmp_path):
         np.testing.assert_array_equal(memory, X)
 
 
+@pytest.mark.one_machine
 def test_a_killed_client_leaks_no_segment(start_server):
     server = start_server()
     pids = server.process.pid, server.workers()[0]["pid"]

@@ -22,7 +22,8 @@ def peak_bytes(pid):
     return int(fields["VmHWM"].split()[0]) * 1024
 
 
-def test_an_array_moves_between_nodes_and_not_through_the_gateway(server):
+def test_an_array_moves_between_nodes_and_not_through_the_gateway(start_server):
+    server = start_server("--workers", 2)
     assert len({worker["node"] for worker in server.workers()}) == 2
     with Client(server.url) as one, Client(server.url) as other:
         size, seed = 100_000_000, one.array([1])
@@ -66,7 +67,7 @@ def test_a_node_that_cannot_load_a_library_says_why(server, rest, library_dir):
     declaration = 'f = op("x[] -> y[]", name="picky")(lambda x: x)'
     (library_dir / "picky.py").write_text(source.format(server.process.pid) + declaration)
     error = rest.post("/v1/libraries", json={"path": "picky.py"}).json()["error"]
-    assert "no driver here" in error and "(on node " in error
+    assert "no driver here" in error and error.startswith("node ")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])

@@ -21,7 +21,7 @@ NO_NAMESPACE = 77
 # A server takes seconds to start on Ray, so this is a part. The manual says how to run them all.
 SUITE = [
     *(f"api/test_{name}.py" for name in ("sdk", "executors", "records", "buffers", "batches")),
-    *(f"api/test_{name}.py" for name in ("deadlines", "shutdown", "scaling")),
+    *(f"api/test_{name}.py" for name in ("deadlines", "shutdown", "scaling", "crashes")),
     "hosting/test_python_host.py",
     "cluster/test_nodes.py",
 ]

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,10 +93,7 @@ def test_missing_weights_stop_the_start(start_server, tmp_path):
     for _ in range(2):
         server = start_server("--model", f"colours={tmp_path}", ready=False)
         assert server.process.wait(60) == 1
-        assert (
-            "cannot start: model colours: its parameters lack conv_weight, conv_bias\n"
-            in server.log
-        )
+        assert re.search("model colours: .*lack conv_weight, conv_bias\n", server.log)
         (tmp_path / "signature.json").unlink(missing_ok=True)
 
 
@@ -135,6 +133,7 @@ def test_a_model_follows_its_library(start_server, tmp_path):
             client.unload_library("shifting")
 
 
+@pytest.mark.one_machine
 def test_a_model_runs_on_the_device_of_its_settings(start_server, tmp_path):
     (write_linear(tmp_path) / "opserve.toml").write_text('device = "gpu"')
     server = start_server("--model", f"m={tmp_path}", env={"PYTHONPATH": str(DOUBLES)})

@@ -59,7 +59,7 @@ class Pool:
         await finish_all(worker.stop() for worker in self.workers)
 
     async def broadcast(self, method: str, arguments: Document, device: str = "") -> list[Reply]:
-        """Workers that have no process are passed over, since their next is given the stock."""
+        """Vacant workers are passed over, since their next process is given the stock."""
 
         async def call(worker: Worker) -> Reply | None:
             node = worker.process and worker.process.node
@@ -68,11 +68,11 @@ class Pool:
             except VacantError:
                 return None
             except OpServeError as error:
-                error.args = (f"{error} (on {node})" if node else str(error),)
+                error.args = (f"{node}: {error}" if node else str(error),)
                 raise
 
         workers = [w for w in self.workers if not device or serves(w.device, device)]
-        ready = [worker for worker in workers if worker.process] or workers
+        ready = [worker for worker in workers if not worker.is_vacant] or workers
         return [reply for reply in await finish_all(map(call, ready)) if reply is not None]
 
     async def check_patience(self) -> None:
@@ -90,8 +90,8 @@ class Pool:
         workers = self.workers_of(device)
         for worker in workers if client is not None else ():
             key = client or "", worker.device
-            # One without a process has lost the client's handles, so any other will do.
-            if self._homes.get(key) is worker and (worker.process or not self.is_ready(device)):
+            # A vacant one has lost the client's handles, so any other will do.
+            if self._homes.get(key) is worker and not (worker.is_vacant and self.is_ready(device)):
                 self._homes.move_to_end(key)
                 return worker
         worker = min(workers, key=lambda w: (*_burden(w), handles(w), self._turns[w]))

@@ -20,6 +20,7 @@ from opserve_client.errors import OpServeError, UnavailableError
 _log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 15.0
+_REPLACEMENT_SECONDS, _LOOK_SECONDS = 10, 0.005
 _LOADING = ("stage_library", "serve_libraries", "load_model")
 
 
@@ -55,8 +56,14 @@ class Worker:
         self._supplies, self._has_stand_in = supplies, has_stand_in
         self._call_timeout, self._queue = supplies.stock.call_timeout, Queue()
         self.attendance = Attendance(index, supplies.hosts, self._queue)
-        self._settled = asyncio.Event()  # there is a process, or a reason why there is none
+        self._expected_by = 0.0  # its next process; on a cluster one may never come
+        self._hopeless = False  # then calls get a 503, and do not pile up
         self._supervisor: asyncio.Task[None] | None = None
+
+    @property
+    def is_vacant(self) -> bool:
+        """Whether it has no process, and none that is worth waiting for."""
+        return self.process is None and (self._hopeless or time.monotonic() > self._expected_by)
 
     @property
     def _place(self) -> str:
@@ -110,26 +117,27 @@ class Worker:
             self._supervisor.cancel()
             await asyncio.wait([self._supervisor])
         process, self.process, self.trouble = self.process, None, "has stopped"
-        self._settled.set()
+        self._hopeless = True
         if process is not None:
             await process.stop(self._call_timeout)
 
     async def _next_process(self) -> Process:
-        if self._has_stand_in(self.device):  # on a cluster, a replacement may never come
-            raise VacantError(f"worker {self.index} {self.trouble}")
-        await self._settled.wait()
-        if self.process is None:
-            raise UnavailableError(f"worker {self.index} {self.trouble}")
+        while self.process is None:
+            if self.is_vacant and self._has_stand_in(self.device):
+                raise VacantError(f"worker {self.index} {self.trouble}")
+            if self._hopeless:
+                raise UnavailableError(f"worker {self.index} {self.trouble}")
+            await asyncio.sleep(_LOOK_SECONDS)
         return self.process
 
     def _lose(self, process: Process) -> None:
         """Whoever sees a death first records it, so no caller hears of it before the books."""
         if self.process is process:
             self.process, self.trouble = None, "is being replaced"
-            self._settled.clear()
             self.attendance.abandon(self._place)
             self.generation += 1
             cause, how, stack, request_id = process.ended.result()
+            self._expected_by = time.monotonic() + _REPLACEMENT_SECONDS * (cause != "node")
             self._supplies.restarts[cause] += 1
             extra = {"stack": stack, "request_id": request_id}
             text = "worker %d (pid %d) %s; starting another"
@@ -138,7 +146,7 @@ class Worker:
     async def _supervise(self) -> None:
         while True:
             self.process = process = self.process or await self._restart()
-            self._settled.set()
+            self._hopeless = False
             await asyncio.shield(process.ended)
             self._lose(process)
 
@@ -151,7 +159,7 @@ class Worker:
                 self._supplies.restarts["start"] += 1
                 self.trouble = f"cannot start: {error}"
                 _log.error("worker %d %s; next try in %g s", self.index, self.trouble, backoff)
-            self._settled.set()  # calls get a 503 and do not pile up
+            self._hopeless = True
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF)
 

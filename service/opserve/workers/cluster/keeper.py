@@ -78,7 +78,7 @@ class Keeper:
             self._child = await Child.spawn(config, self._segments, self._budget)
         except (OpServeError, OSError) as error:
             self._dock.close()
-            return OpServeError(f"{error} (on {node})")
+            return OpServeError(f"{node}: {error}")
         self._child.attend = self._attend
         self._child.ended.add_done_callback(lambda _: self._dock.close())
         return self._child.pid, node
