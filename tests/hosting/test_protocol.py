@@ -102,6 +102,13 @@ def test_a_stalled_host_costs_only_the_call(own, pool):
     assert (task["kind"], task["instance"]) == ("destroy", name)
 
 
+def test_a_task_that_is_too_large_for_json_fails_its_call(own, pool):
+    _, client, host = own("--max-json-bytes", "10K")
+    call = pool.submit(client.op("manual").forward, [[0] * 1000])
+    host.answer(host.until("destroy"))
+    assert "its host must accept the binary body" in str(call.exception())
+
+
 def test_a_caller_that_gives_up_frees_the_worker(own, pool):
     server, client, host = own()
     with Client(server.url, timeout=0.5) as hasty:

@@ -134,6 +134,14 @@ def test_saved_values_and_draws_belong_to_their_forward(lending):
         noise.backward([ones], [ones])
 
 
+def test_records_of_a_graph_stay_apart_when_each_forward_has_a_seed(lending):
+    executor = lending.sym.lent_noise(lending.sym.var("x")).simple_bind("cpu", x=(50,))
+    passes = [executor.forward(True, record=True, seed=n, x=np.ones(50)) for n in (1, 2)]
+    for outputs in passes:
+        grads = executor.backward(np.ones(50), record=outputs.record, fetch=True)
+        assert_array_equal(grads["x"], outputs[0])
+
+
 def test_auxiliary_states_are_written_back(lending):
     seen = lending.array(np.zeros_like(X))
     for _ in range(2):

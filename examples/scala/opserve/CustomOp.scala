@@ -58,7 +58,7 @@ final class Call private[opserve] (
     val isTrain: Boolean,
     val aux: Array[Tensor],
     seed: Option[Long],
-    turn: Long
+    draw: Long
 ) {
   private[opserve] var drewRandom = false
 
@@ -67,6 +67,6 @@ final class Call private[opserve] (
     drewRandom = true
     // Neighbouring seeds give `Random` almost the same first number, so they are scrambled.
     def scrambled(value: Long) = new java.util.SplittableRandom(value).nextLong()
-    seed.fold(new Random)(value => new Random(scrambled(scrambled(value) + turn)))
+    seed.fold(new Random)(value => new Random(scrambled(scrambled(value) + draw)))
   }
 }

@@ -116,7 +116,7 @@ private object Performer {
 
     private def run(task: Json, aux: Vector[Tensor])(step: Call => (String, Any)): Result = {
       val (seed, turn) = (task("seed").option.map(_.long), task("turn").long)
-      val call = new Call(task("is_train").boolean, aux.toArray, seed, turn)
+      val call = new Call(task("is_train").boolean, aux.toArray, seed, task("draw").long)
       val tensors = step(call)
       auxByTurn(turn) = call.aux.toVector
       auxByTurn --= auxByTurn.keySet.toSet -- task("keep").items.map(_.long)

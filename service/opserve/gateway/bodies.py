@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from opserve_client._symbols import reading
 from opserve_client._wire import binary, tensors
 from opserve_client._wire.stream import INLINE_BYTES, places, segment_bytes
 from opserve_client.errors import MalformedError, TooLargeError
+from opserve_client.sparse import Sparse
 
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -174,7 +174,7 @@ def reply(exchange: Exchange, document: Any, status: int, limits: Limits) -> Res
 
     def as_text(tensor: Any) -> Any:
         nonlocal numbers
-        numbers += math.prod(tensor.shape) if isinstance(tensor, np.ndarray) else tensor.data.size
+        numbers += numbers_in(tensor)
         check_numbers(numbers, limits, f"send `Accept: {binary.MEDIA_TYPE}`, or `fetch: false`")
         return tensors.as_text(tensor)
 
@@ -182,12 +182,21 @@ def reply(exchange: Exchange, document: Any, status: int, limits: Limits) -> Res
     return Response(status, [JSON], [text.encode()])
 
 
-def check_numbers(numbers: int, limits: Limits, remedy: str) -> None:
+def numbers_in(value: Any) -> int:
+    """In the tensors of a document."""
+    if isinstance(value, (dict, list)):
+        return sum(map(numbers_in, value.values() if isinstance(value, dict) else value))
+    value = value.data if isinstance(value, Sparse) else value
+    return value.size if isinstance(value, np.ndarray) else 0
+
+
+def check_numbers(
+    numbers: int, limits: Limits, remedy: str, what: str = "the result of the call, which ran,"
+) -> None:
     """Refuse to write too many as JSON."""
     if numbers * _TEXT_BYTES > limits.max_json_bytes:
         raise TooLargeError(
-            f"the call ran, but as JSON its result may pass {limits.max_json_bytes} bytes "
-            f"(--max-json-bytes); {remedy}"
+            f"as JSON {what} may pass {limits.max_json_bytes} bytes (--max-json-bytes); {remedy}"
         )
 
 

@@ -85,7 +85,7 @@ class Performer:
     def _forward(self, task: Document) -> Document:
         instance = self._instance(task)
         form, inputs = instance.form, list(map(Storage, self._received(task["inputs"])))
-        ctx = Context(self._device, task["is_train"], task["seed"], task["turn"])
+        ctx = Context(self._device, task["is_train"], task["seed"], task["draw"])
         ctx._wanted, ctx._recorded = _wanted(form, task), task["recorded"]
         specs = Inferred(_specs(task["input_specs"]), _specs(task["output_specs"]))
         outputs = calls.run_forward(form, instance.kernel, ctx, inputs, specs)

@@ -111,11 +111,13 @@ class HostedKernel(Kernel):
     def __init__(self, form: HostedForm, instance: str) -> None:
         self._form, self._instance = form, instance
         self._live = weakref.WeakValueDictionary[int, Context]()  # by turn
+        self._turns = itertools.count()  # a context's own start again with each seed
 
     def forward(
         self, ctx: Context, inputs: Sequence[Tensor], specs: Sequence[Spec]
     ) -> Sequence[Tensor]:
-        self._live[ctx._turn] = ctx
+        ctx._saved.turn = turn = next(self._turns)
+        self._live[turn] = ctx
         # The auxiliary states themselves, not a record of them: a backward may update them.
         ctx._saved.aux = {index: inputs[index] for index in self._form.mutated}
         return self._run("forward", "outputs", ctx, {"inputs": inputs})
@@ -150,7 +152,8 @@ class HostedKernel(Kernel):
             recorded=ctx._recorded,
             is_train=ctx.is_train,
             seed=ctx._seed,
-            turn=ctx._turn,
+            draw=ctx._turn,
+            turn=getattr(ctx._saved, "turn", None),
             keep=list(self._live),
             wanted=[index for index, name in enumerate(form.inputs) if ctx.needs_grad(name)],
         )

@@ -65,6 +65,10 @@ class Host:
             task = await self._wait(min(seconds, self.lease / 2), caller)
         return None if task is None else task.document
 
+    def fail(self, number: int, error: OpServeError) -> None:
+        """End a task that a poll took, but that could not be sent."""
+        self._taken.pop(number).settle(error)
+
     def end(self, reason: OpServeError) -> None:
         self._ended = reason
         for task in *self._queued, *self._taken.values():

@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from opserve.core.devices import KINDS
+from opserve.core.errors import bare
 from opserve.core.operator import AttributeInfo, OperatorInfo, Port
+from opserve.gateway import bodies
 from opserve.gateway.fields import Attrs, Body, DType, Inline, PartialShape, SType, Tensor
 from opserve.gateway.routing import CallParameter, new_router
 from opserve.libraries.hosted import Registration
 from opserve.workers.host import Host
 from opserve.workers.messages import Document
+from opserve_client.errors import TooLargeError
 
 router = new_router("hosts")
 
@@ -130,6 +133,7 @@ class Task(BaseModel):
     init: dict[str, Tensor] | None = None
     is_train: bool | None = None
     seed: int | None = None
+    draw: int | None = None
     turn: int | None = None
     keep: list[int] | None = None
     recorded: bool | None = None
@@ -145,7 +149,15 @@ async def poll(call: CallParameter, host: str, body: Poll) -> Document:
     """Hand in a result, renew the lease, and wait for the next task."""
     found, result = call.service.hosts.find(host), body.result
     document = None if result is None else {k: _plain(v) for k, v in vars(result).items()}
-    return {"task": await found.poll(document, body.wait, call.exchange.caller)}
+    task = await found.poll(document, body.wait, call.exchange.caller)
+    if task is not None and not call.exchange.wants_binary:
+        try:
+            limits, remedy = call.service.settings.limits, "its host must accept the binary body"
+            bodies.check_numbers(bodies.numbers_in(task), limits, remedy, f"a task of {task['op']}")
+        except TooLargeError as error:
+            found.fail(task["id"], bare(error))
+            task = None
+    return {"task": task}
 
 
 @router.post("/hosts", response_model=Registered, status_code=201)
