@@ -78,6 +78,12 @@ def test_an_operator_takes_attributes_and_inputs_by_name_or_order(peer, dtype):
     assert result.as_numpy("output").shape == (2, 1)
 
 
+def test_classification_is_bounded(http):
+    wanted = [{"name": "output", "parameters": {"classification": 1}}]
+    body = {"inputs": [], "outputs": wanted, "parameters": {"shape": [200_000, 1]}}
+    assert_error(http.post("/v2/models/_ones/infer", json=body), 413, "100,000 classes")
+
+
 def test_errors_reach_the_client(peer):
     for model, name, text in [
         ("colors", "data", "no model or operator is named 'colors'; did you mean 'colours'"),
@@ -100,6 +106,7 @@ def entry(**changes):
         ({"inputs": [entry(datatype="BYTES")]}, 400, "has datatype 'BYTES'"),
         ({"inputs": [entry(shape=[3])]}, 400, "does not fit shape"),
         ({"inputs": [entry(), entry()]}, 400, "two inputs have one name"),
+        ({"inputs": [entry()], "outputs": [{"name": "y"}] * 2}, 400, "two outputs have one name"),
         ({"inputs": [entry(parameters={"shared_memory_region": "r"})]}, 400, "shared memory"),
         ({"inputs": [entry()], "outputs": [{"name": "y"}]}, 422, "lro_output"),
     ],

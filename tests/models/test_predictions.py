@@ -104,6 +104,8 @@ def test_a_model_s_own_code(http):
         ("linear", "image/png", photo("red", kind="PNG"), 422, "an image cannot fill"),
         ("linear", "application/x-npy", npy(np.array([{}])), 400, "must hold numbers"),
         ("linear", "application/x-npy", npy(ROWS)[:-8], 400, "cannot be read"),
+        ("linear", "", npy(ROWS).replace(b"(2, 2)", b"((2, 2"), 400, "cannot be read"),
+        ("linear", "multipart/form-data; boundary*=a; boundary*0=b", b"", 400, "the form"),
         ("linear", "text/csv", b"1,2,3", 400, "cannot be read"),
         ("linear", "application/json", b'[["a"]]', 400, "'a'"),
         ("absent", "", b"[]", 404, "no model is named"),

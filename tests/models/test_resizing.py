@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from opserve.cli.local import load_registry
 from opserve.core.devices import CPU
+from opserve.core.tensors import Spec
 from opserve.graph.executor import Site
 from opserve.models.definition import Definition, ImageSettings
 from opserve.models.model import Model
@@ -36,11 +37,12 @@ TAILS = {
 }
 
 
-def model_of(tail, backend):
+def model_of(tail, backend, inputs=()):
     nodes = ["data", "weight", "label", ("Convolution", "conv", ["data", "weight"], CONVOLUTION)]
     params = {"weight": np.random.default_rng(0).normal(size=(2, 3, 3, 3)).astype("float32")}
     symbol = symbol_json(*nodes, *tail)
-    definition = Definition("m", symbol, params, {}, (), "cpu", (), ImageSettings(), None)
+    specs = dict.fromkeys(inputs, Spec())
+    definition = Definition("m", symbol, params, specs, (), "cpu", (), ImageSettings(), None)
     return Model(definition, REGISTRY, Site(CPU, CPU, backend=backend))
 
 
@@ -70,3 +72,21 @@ def test_resizing_changes_no_answer(name, backend):
 
 def test_an_undeclared_input_gets_its_rank_and_channels_from_the_weights():
     assert model_of([], "none").inputs["data"].shape == (None, 3, None, None)
+
+
+def test_an_input_that_serves_as_a_weight_is_not_frozen_into_a_session():
+    pointwise = {"kernel": (1, 1), "num_filter": 1, "no_bias": True}
+    model = model_of(
+        [("Convolution", "y", ["conv", "label"], pointwise)], "onnx", ["data", "label"]
+    )
+    x = np.ones((1, 3, 4, 4), "float32")
+    once, twice = (np.array(model.forward([x, np.full((1, 2, 1, 1), n, "f")])[0]) for n in (1, 2))
+    assert once.all()
+    assert_allclose(twice, 2 * once, rtol=1e-6)
+
+
+def test_an_empty_batch_does_not_keep_later_ones_from_the_back_end():
+    model = model_of([], "onnx")
+    for batch in 0, 1:
+        model.forward([np.ones((batch, 3, 4, 4), "float32")])
+    assert model.latest.executor.fusion.parts

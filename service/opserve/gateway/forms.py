@@ -3,6 +3,7 @@
 import re
 from email.message import Message
 from email.parser import BytesHeaderParser
+from email.utils import collapse_rfc2231_value
 from urllib.parse import parse_qsl
 
 from opserve.models.payloads import Payload
@@ -18,7 +19,7 @@ def read_fields(content_type: str, content: bytes) -> dict[str, Payload]:
     header = Message()
     header["content-type"] = content_type
     if header.get_content_type() == "multipart/form-data":
-        return _read_parts(content, header.get_boundary() or "")
+        return _read_parts(content, _parameter(header, "content-type", "boundary"))
     # curl gives this type to any body unless it is told otherwise.
     if header.get_content_type() == "application/x-www-form-urlencoded" and _LOOKS_ENCODED.match(
         content
@@ -44,9 +45,16 @@ def _read_parts(content: bytes, boundary: str) -> dict[str, Payload]:
         if (end := part.find(b"\r\n\r\n", 0, _MOST_HEADER_BYTES)) < 0:
             raise MalformedError("a part of the form has no end to its headers")
         headers = BytesHeaderParser().parsebytes(part[:end].lstrip())
-        name = headers.get_param("name", "", "content-disposition")
-        fields[str(name)] = Payload(str(headers.get("content-type", "")), part[end + 4 :])
+        name = _parameter(headers, "content-disposition", "name")
+        fields[name] = Payload(str(headers.get("content-type", "")), part[end + 4 :])
     return fields
+
+
+def _parameter(headers: Message, header: str, name: str) -> str:
+    try:
+        return collapse_rfc2231_value(headers.get_param(name, "", header))
+    except (TypeError, ValueError):  # how `email` meets some continuations
+        raise MalformedError(f"the form's {header} cannot be read") from None
 
 
 def _too_many() -> MalformedError:

@@ -11,11 +11,12 @@ from opserve.workers.messages import Document
 from opserve_client._names import quote
 from opserve_client._wire import binary
 from opserve_client._wire.tensors import DTYPE_NAMES, as_text
-from opserve_client.errors import MalformedError
+from opserve_client.errors import MalformedError, TooLargeError
 
 DATATYPES = {name: name.upper().replace("FLOAT", "FP") for name in DTYPE_NAMES.values()}
 
 _DTYPES = {datatype: name for name, datatype in DATATYPES.items()}
+_MOST_CLASSES = 100_000  # each is a string, made in Python
 _LENGTH = struct.Struct("<I")
 
 
@@ -76,6 +77,8 @@ def encode(array: NDArray[Any], as_binary: bool, chunks: list[Any]) -> Document:
 def classify(array: NDArray[Any], top: int, classes: Sequence[str]) -> NDArray[Any]:
     """The classification extension: the best "score:index:class" of each sample."""
     scores = array.reshape(len(array), array[:1].size) if array.ndim > 1 else array.reshape(1, -1)
+    if len(scores) * min(top, scores.shape[1]) > _MOST_CLASSES:
+        raise TooLargeError(f"an output may be given as up to {_MOST_CLASSES:,} classes")
     best = np.argsort(-scores.astype(float), kind="stable")[:, :top]
     suffixes = [f":{name}" for name in classes] if len(classes) == scores.shape[1] else None
     texts = np.empty(best.shape, object)

@@ -1,6 +1,6 @@
 """A graph that is bound to its arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -85,6 +85,14 @@ class Executor:
             settings = Settings(site.home, site.threads, eager=site.backend == "onnx")
             self._fusion = Fusion(self.plan, self._variables, settings, partial(site.admit, ()))
         return self._fusion
+
+    def lend_runner(self, inputs: Iterable[str]) -> None:
+        """Before any forward: let go of the outputs and of these variables, for a caller that
+        gives them to the runner itself. No session then takes one for a weight.
+        """
+        self.outputs = []
+        for name in inputs:
+            del self._variables[self.graph.variables[name]]
 
     def optimized_symbol(self) -> Heads:
         return self.fusion.symbol() if self.fusion else self.graph.symbol

@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from opserve.core.authoring.declared import DeclaredForm
-from opserve.core.tensors import Shape, Spec, is_known
+from opserve.core.tensors import Shape, Spec
 from opserve.graph.executor import Executor
 from opserve.graph.plan import Plan
 from opserve.graph.route import Leg, Route, direct_route
@@ -66,8 +66,8 @@ def _propagate(plan: Plan, given: Mapping[int, Shape | None]) -> list[Spec] | No
         changed.update(outputs)
     for value in changed:
         shape, before = shapes[value], plan.specs[value].shape
-        # Translations take ranks for granted, and that no tensor is empty.
-        if not (shape and before and is_known(shape) and len(shape) == len(before) and all(shape)):
+        # Translations take ranks for granted, and that no extent is 0 or unknown.
+        if not (shape and before and len(shape) == len(before) and all((*shape, *before))):
             return None
     return [
         Spec(shapes[value], spec.dtype, spec.stype) if value in changed else spec

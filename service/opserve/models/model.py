@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
 
 class Model:
     def __init__(self, definition: Definition, registry: Registry[Operator], site: Site) -> None:
-        self.name, self._site = definition.name, site
+        self.name, self.site = definition.name, site
         symbol = reading.read(definition.symbol)
         heads = choose_outputs(symbol, list(definition.outputs), registry) or symbol
         self.graph = graph = Graph(heads, registry)
@@ -100,16 +100,16 @@ class Model:
         given.update(zip(map(variables.__getitem__, self.inputs), shapes, strict=True))
         if (course := resizing.resize(latest.executor, given)) is None:
             return None
-        self._site.admit(course.plan.specs, max(course.plan.live_bytes(), default=0))
+        self.site.admit(course.plan.specs, max(course.plan.live_bytes(), default=0))
         return Prepared(latest.executor, course)
 
     def _bind(self, shapes: tuple[Shape, ...]) -> Prepared:
-        xp, arrays = self._site.home.xp, dict(self.weights)
+        xp, arrays = self.site.home.xp, dict(self.weights)
         for (name, spec), shape in zip(self.inputs.items(), shapes, strict=True):
             # Each call brings its own, so this one need take no memory.
             arrays[name] = Storage(xp.broadcast_to(xp.zeros((), spec.dtype), shape))
-        executor = binding.bind(self.graph, self._site, arrays, None, "null", arrays)
-        executor.outputs.clear()  # nor these
+        executor = binding.bind(self.graph, self.site, arrays, None, "null", arrays)
+        executor.lend_runner(self.inputs)
         if executor.fusion:
             executor.fusion.claim_slots()  # before the eviction of whatever holds them now
         return Prepared(executor, resizing.course_of(executor))

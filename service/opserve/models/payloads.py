@@ -13,7 +13,7 @@ from opserve.core.tensors import Spec
 from opserve_client._convert import to_tensor
 from opserve_client._names import quote
 from opserve_client._wire import tensors
-from opserve_client.errors import MalformedError, UnprocessableError
+from opserve_client.errors import MalformedError, OpServeError, UnprocessableError
 
 JSON, CSV, NPY = "application/json", "text/csv", "application/x-npy"
 
@@ -39,7 +39,9 @@ def decode(payload: Payload, spec: Spec) -> Any:
             return tensors.decode(
                 {"data": document, "dtype": tensors.DTYPE_NAMES[np.dtype(spec.dtype)]}
             )
-    except (ValueError, RecursionError, EOFError) as error:
+    except OpServeError:
+        raise
+    except Exception as error:  # NumPy's reader of headers can raise nearly anything
         raise MalformedError(f"the body cannot be read: {error!s:.200}") from None
     raise MalformedError(
         f"the body must be a JPEG or PNG image, JSON, NPY, or CSV sent as {CSV}; "

@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opserve.core.devices import Device
 from opserve.core.errors import LibraryError, OperatorError, explain
 from opserve.core.tensors import Tensor, to_dense
 from opserve.libraries import Snapshot, python
@@ -23,8 +23,8 @@ _FACTS = ("content_type", "accept", "fields", "classes")  # which a hook may nam
 
 
 class Predictor:
-    def __init__(self, model: Model, definition: Definition, device: Device) -> None:
-        self.model, self._device = model, device
+    def __init__(self, model: Model, definition: Definition) -> None:
+        self.model, self._device = model, model.site.home
         self.classes, self._image = definition.classes, definition.image
         self._filename = str(definition.code.path) if definition.code else ""
         self._hooks = _load_hooks(definition.code) if definition.code else {}
@@ -70,14 +70,19 @@ class Predictor:
     def _decode(self, fields: Mapping[str, Payload], main: Payload) -> Any:
         inputs = self.model.inputs
         if len(inputs) > 1 and inputs.keys() <= fields.keys():
-            return {name: self._decode_one(fields[name], name) for name in inputs}
+            tensors = {name: self._decode_one(fields[name], name) for name in inputs}
+            for name in (name for name, value in tensors.items() if isinstance(value, dict)):
+                raise MalformedError(f"the field {quote(name)} must hold a tensor, not an object")
+            return tensors
         decoded = self._decode_one(main, next(iter(inputs))) if inputs else {}
         return decoded if isinstance(decoded, dict) else [decoded]
 
     def _decode_one(self, payload: Payload, name: str) -> Any:
         spec = self.model.inputs[name]
         if payload.content.startswith(vision.SIGNATURES):
-            return vision.to_batch(payload.content, spec.shape, self._image)
+            return vision.to_batch(
+                payload.content, spec.shape, self._image, partial(self.model.site.admit, ())
+            )
         return payloads.decode(payload, spec)
 
     def _classifies(self, output: Tensor) -> bool:

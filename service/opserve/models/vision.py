@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from opserve_client.errors import MalformedError, TooLargeError, UnprocessableEr
 
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 
+_PIXEL_BYTES = 24  # at the peak of decoding and converting
 _CUBIC = 2  # OpenCV's, which unlike Pillow's does not blur as it shrinks
 
 
@@ -22,12 +23,17 @@ def takes_images(shape: Shape | None) -> bool:
     return shape is not None and len(shape) == 4 and shape[1] in (None, 1, 3)
 
 
-def to_batch(content: bytes, shape: Shape | None, settings: ImageSettings) -> NDArray[np.float32]:
-    """One image in NCHW, for an input of this shape."""
+def to_batch(
+    content: bytes,
+    shape: Shape | None,
+    settings: ImageSettings,
+    admit: Callable[[int], object] = lambda nbytes: None,
+) -> NDArray[np.float32]:
+    """One image in NCHW, for an input of this shape. `admit` may refuse its memory."""
     shape = shape or (None,) * 4
     if not takes_images(shape):
         raise UnprocessableError(f"an image cannot fill an input of shape {shape}; it needs NCHW")
-    pixels = _decode(content, shape[1] == 1, settings.max_pixels)
+    pixels = _decode(content, shape[1] == 1, settings.max_pixels, admit)
     size = settings.size or shape[2:]
     if not isinstance(size, str):
         height, width = (wanted or found for wanted, found in zip(size, pixels.shape, strict=False))
@@ -60,7 +66,9 @@ def top_classes(
     return [{"probability": p, "class": classes[i]} for p, i in zip(values, best, strict=True)]
 
 
-def _decode(content: bytes, grey: bool, max_pixels: int) -> NDArray[np.uint8]:
+def _decode(
+    content: bytes, grey: bool, max_pixels: int, admit: Callable[[int], object]
+) -> NDArray[np.uint8]:
     """Upright, in HWC. Transparency is dropped and not blended, as OpenCV does."""
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
@@ -71,6 +79,7 @@ def _decode(content: bytes, grey: bool, max_pixels: int) -> NDArray[np.uint8]:
         with warnings.catch_warnings(action="ignore"):  # of odd metadata
             image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG"])
             _check_size(*image.size, max_pixels)
+            admit(image.width * image.height * _PIXEL_BYTES)
             image.load()
             image = ImageOps.exif_transpose(image)
             if image.mode.startswith("I"):  # 16 bits, which `convert` would clip

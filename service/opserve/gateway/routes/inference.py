@@ -1,5 +1,6 @@
 """The REST routes of the Open Inference Protocol. A name is a model's, or else an operator's."""
 
+import asyncio
 import json
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -32,8 +33,11 @@ class _Lenient(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
 
-class _Input(_Lenient):
+class _Named(_Lenient):
     name: str
+
+
+class _Input(_Named):
     tensor: Inline
 
 
@@ -42,8 +46,7 @@ class _OutputParameters(_Lenient):
     classification: Annotated[int, Field(ge=0)] = 0
 
 
-class _Output(_Lenient):
-    name: str
+class _Output(_Named):
     parameters: _OutputParameters = _OutputParameters()
 
 
@@ -95,8 +98,6 @@ async def oip_infer(call: CallParameter, name: str) -> Response:
     request = await _read(call)
     parameters = request.parameters or _Parameters.model_validate({})
     inputs = {entry.name: entry.tensor for entry in request.inputs}
-    if len(inputs) < len(request.inputs):
-        raise MalformedError("two inputs have one name")
     if is_model:
         result = await on_model(call, name, "model_forward", {"inputs": inputs, "fetch": True})
     else:
@@ -109,7 +110,7 @@ async def oip_infer(call: CallParameter, name: str) -> Response:
             hint = suggest(wanted.name, outputs)
             raise UnprocessableError(f"{name} has no output {quote(wanted.name)}{hint}")
         if top := wanted.parameters.classification:
-            array = oip.classify(array, top, classes)
+            array = await asyncio.to_thread(oip.classify, array, top, classes)
         as_binary = wanted.parameters.binary_data
         as_binary = parameters.binary_data_output if as_binary is None else as_binary
         numbers += 0 if as_binary else array.size
@@ -191,6 +192,9 @@ async def _read(call: Call) -> _Request:
         request = _Request.model_validate(body.document)
     except ValidationError as error:
         raise failures.malformed(error, _Request) from None
+    for side, ports in ("inputs", request.inputs), ("outputs", request.outputs or []):
+        if len({port.name for port in ports}) < len(ports):
+            raise MalformedError(f"two {side} have one name")
     for output in request.outputs or ():
         oip.check_no_region(output.parameters.model_extra or {})
     return request

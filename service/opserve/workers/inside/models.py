@@ -25,7 +25,7 @@ Bytes = NDArray[np.uint8]  # which unlike `bytes` travels in a segment
 
 def load_model(state: State, definition: Definition) -> Document:
     model = Model(definition, state.registry, site_of(state, state.device.name, {}, None))
-    predictor = state.models[model.name] = Predictor(model, definition, state.device)
+    predictor = state.models[model.name] = Predictor(model, definition)
     state.memory.hold(f"model {model.name}", list(model.weights.values()), 0)
     outputs = zip(model.output_names, model.graph.heads, strict=True)
     return {
