@@ -1,3 +1,6 @@
+import os
+import signal
+
 from opserve_client import Client
 from support.servers import eventually
 
@@ -28,4 +31,17 @@ def test_edits_are_picked_up_and_a_broken_one_changes_nothing(start_server, tmp_
         assert (scale.forward([1])[0], instance.forward([1])[0]) == (11, 2)
         library.write_text(LIBRARY.format(offset=5))
         eventually(lambda: scale.forward([1])[0] == 15)
-    assert server.log.count("loaded 'scaling'") == 4
+
+        (tmp_path / "extra.py").write_text("raise ValueError('not yet')")
+        library.write_text("import extra" + LIBRARY.format(offset=60))
+        eventually(lambda: "not yet" in server.log)
+        (tmp_path / "extra.py").write_text("")
+        eventually(lambda: scale.forward([1])[0] == 70)
+        eventually(lambda: server.log.count("loaded 'scaling'") == 5)
+
+        sibling.write_text("broken")
+        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+        eventually(lambda: server.workers()[0]["failures"])
+        sibling.write_text("FACTOR = 10")
+        eventually(lambda: not server.workers()[0]["failures"])
+        assert scale.forward([1])[0] == 70

@@ -67,6 +67,8 @@ class Catalogue:
                 raise ConflictError("it was unloaded or replaced in the meantime")
             loaded = self.libraries.get(snapshot.name)
             if loaded is not None and loaded.digest == snapshot.digest:
+                if any(loaded.name in worker.failures.libraries for worker in self._pool.workers):
+                    await self._publish()  # whatever it lacked may be back
                 return loaded
             try:
                 if trial:

@@ -1,6 +1,7 @@
 """`--reload`: loading a library again when its file, or a sibling that it uses, has been edited."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from opserve.libraries import Snapshot
 from opserve.libraries.snapshot import digests
 from opserve.workers.catalogue import Catalogue
-from opserve_client.errors import OpServeError
+from opserve_client.errors import OpServeError, UnavailableError
 
 _log = logging.getLogger(__name__)
 
@@ -26,31 +27,34 @@ async def reload_edits(catalogue: Catalogue) -> None:
         await asyncio.sleep(_POLL_SECONDS)
         files = {n: s for n, s in catalogue.sources.items() if isinstance(s, Snapshot)}
         for name, snapshot in files.items():
-            stamp = _stamp([snapshot.path, *snapshot.siblings])
+            # Its neighbours too, since one that a broken edit imports is not a sibling yet.
+            neighbours = sorted(snapshot.path.parent.glob("*.py"))
+            stamp = _stamp([snapshot.path, *snapshot.siblings, *neighbours])
             # A file that is still being written differs at each look.
             if stamp == seen.get(name) and stamp != handled.get(name):
-                handled[name] = stamp
-                await _reload(catalogue, snapshot)
+                with contextlib.suppress(UnavailableError):  # so it is tried again
+                    await _reload(catalogue, snapshot)
+                    handled[name] = stamp
             seen[name] = stamp
 
 
 async def _reload(catalogue: Catalogue, old: Snapshot) -> None:
     try:
-        if (new := await asyncio.to_thread(_read_again, old)) is not None:
-            await catalogue.load(new, over=old)
+        await catalogue.load(await asyncio.to_thread(_read_again, old), over=old)
+    except UnavailableError:
+        raise
     except (OpServeError, OSError) as error:
         _log.error("keeping the old %r: %s", old.name, error)
 
 
-def _read_again(old: Snapshot) -> Snapshot | None:
-    """None if nothing has changed."""
+def _read_again(old: Snapshot) -> Snapshot:
     new = Snapshot.read(old.path)
     # A shared object that a library links to stays loaded under its name, so only Python counts.
     modules = {path: digest for path, digest in old.siblings.items() if path.suffix == ".py"}
     if new.content != old.content:
         return new
     if (now := digests(modules)) == modules:
-        return None
+        return old
     # Workers take an unchanged digest for an unchanged library.
     joint = hashlib.sha256(" ".join([new.digest, *now.values()]).encode())
     return replace(new, digest=joint.hexdigest())
