@@ -6,7 +6,17 @@ import pytest
 
 from support import ROOT
 
-LAYERS = ["cli", "checking", "hosting", "gateway", "workers", "models", "graph", "libraries", "core"]
+LAYERS = [
+    "cli",
+    "checking",
+    "hosting",
+    "gateway",
+    "workers",
+    "models",
+    "graph",
+    "libraries",
+    "core",
+]
 
 
 def imported_by(folder):

@@ -9,7 +9,7 @@ import pytest
 
 from opserve_client import Client, OpServeError
 from support.models import write_linear
-from support.servers import RAY_ADDRESS, eventually, is_running, parent_of
+from support.servers import RAY_ADDRESS, Rest, eventually, is_running, parent_of
 
 pytestmark = [
     pytest.mark.ray,
@@ -77,3 +77,22 @@ def test_no_actor_outlives_the_gateway(start_server, ending):
     assert server.process.pid not in pids
     server.process.send_signal(ending)
     eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_worker_without_room_holds_nothing_up(start_server):
+    server = start_server("--admin-token", "admin")
+    with Rest(server.url, headers={"Authorization": "Bearer admin"}) as admin:
+
+        def ask_for_gpus(count):
+            admin.put(
+                "/v1/admin/workers", json={"device": "gpu", "count": count}
+            ).raise_for_status()
+
+        ask_for_gpus(1)
+        assert admin.get("/readyz").is_success
+        admin.ok("/v1/libraries", path="matmul.py")
+        body = {"inputs": [1], "device": "gpu"}
+        late = admin.post("/v1/ops/relu/forward", json=body, headers={"Opserve-Timeout": "0.2"})
+        assert late.status_code == 504
+        ask_for_gpus(0)
+        eventually(lambda: len(server.workers()) == 1)

@@ -106,7 +106,9 @@ def test_hooks_get_mxnet_s_terms(define, either_device):
     ],
 )
 def test_literals_and_words_pass(define, text):
-    assert instance_of(define(), [X], {"value": text})._kernel._kernel._prop.attrs == {"value": text}
+    assert instance_of(define(), [X], {"value": text})._kernel._kernel._prop.attrs == {
+        "value": text
+    }
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,8 @@ class Scaler:
         """New workers join as they become ready. Those with the fewest handles go first."""
         if wanted > (most := self._platform.most_workers(kind)):
             raise UnprocessableError(f"there can be at most {count(most, f'{kind} worker')}")
+        if kind == "cpu" and not wanted:
+            raise UnprocessableError("there must be a cpu worker")
         staying = self._staying(kind)
         if kind == "gpu" and wanted - len(staying) + len(self._of_kind(kind)) > most:
             raise ConflictError("a GPU is not free until its worker has drained")
@@ -48,9 +50,8 @@ class Scaler:
         worker = next((worker for worker in self._pool.workers if worker.index == index), None)
         if worker is None:
             raise NotFoundError(f"there is no worker {index}")
-        kind = worker.device.partition(":")[0]
-        if self._staying(kind) == [worker]:
-            raise ConflictError(f"worker {index} is the last of {kind}")
+        if self._staying("cpu") == [worker]:
+            raise ConflictError(f"worker {index} is the last of cpu")
         self._deadlines[worker] = time.monotonic() + drain_seconds
         if not worker.draining:
             self._pool.drain(worker)

@@ -84,7 +84,9 @@ class Service:
         """Why the server is not ready, if it is not."""
         if self.draining or not self.started.is_set():
             return f"the server is {'draining' if self.draining else 'starting'}"
-        for device in (worker.device for worker in self.pool.workers if not worker.draining):
+        # Not those that are still to join, for which there may never be room.
+        joined = (w for w in self.pool.workers if not w.draining and (w.process or w.generation))
+        for device in (worker.device for worker in joined):
             # A cluster that has lost one GPU of many should stay in service.
             needed = device if self.platform.is_local else device.partition(":")[0]
             if not self.pool.is_ready(needed):

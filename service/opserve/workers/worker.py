@@ -98,7 +98,7 @@ class Worker:
             await self._queue.wait(caller, brief)
         try:
             while True:
-                process = self.process or await self._next_process()
+                process = self.process or await self._next_process(caller)
                 if caller.refusal is not None:
                     raise caller.refusal
                 try:
@@ -121,10 +121,12 @@ class Worker:
         if process is not None:
             await process.stop(self._call_timeout)
 
-    async def _next_process(self) -> Process:
+    async def _next_process(self, caller: Caller) -> Process:
         while self.process is None:
             if self.is_vacant and self._has_stand_in(self.device):
                 raise VacantError(f"worker {self.index} {self.trouble}")
+            if caller.refusal is not None:
+                raise caller.refusal
             if self._hopeless:
                 raise UnavailableError(f"worker {self.index} {self.trouble}")
             await asyncio.sleep(_LOOK_SECONDS)

@@ -23,7 +23,7 @@ class Drain(Body):
 
 
 class Resize(Drain):
-    count: int = Field(ge=1)
+    count: int = Field(ge=0)
     device: Literal["cpu", "gpu"] = "cpu"
 
 
