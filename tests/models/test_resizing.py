@@ -90,3 +90,12 @@ def test_an_empty_batch_does_not_keep_later_ones_from_the_back_end():
     for batch in 0, 1:
         model.forward([np.ones((batch, 3, 4, 4), "float32")])
     assert model.latest.executor.fusion.parts
+
+
+def test_a_session_that_meets_many_shapes_stops_remembering_them():
+    model, sessions = model_of([], "onnx"), {}
+    for width in range(4, 44):
+        model.forward([np.ones((1, 3, 4, width), "float32")])
+        (slot,) = model.latest.executor.fusion.claim_slots()
+        sessions[slot.session] = slot.session._session.get_session_options().enable_mem_pattern
+    assert list(sessions.values()) == [True, False]

@@ -55,7 +55,7 @@ def bound(case, backend="onnx"):
 
 def is_translated(case):
     executor = bound(case)
-    return obstacle(executor.graph, executor.plan.tasks[0]) is None
+    return obstacle(executor.plan, executor.plan.tasks[0]) is None
 
 
 TRANSLATED = list(filter(is_translated, CASES))
@@ -98,5 +98,5 @@ def test_it_exports_as_valid_onnx(case):
 )
 def test_a_translation_says_why_it_does_not_apply(case, reason):
     executor = bound(case)
-    assert obstacle(executor.graph, executor.plan.tasks[0]) == reason
+    assert obstacle(executor.plan, executor.plan.tasks[0]) == reason
     assert executor.fusion.parts == []

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -33,6 +34,7 @@ class Axis(NamedTuple):
 Windows: TypeAlias = tuple[Axis, ...]
 
 
+@lru_cache(256)  # each inference and each call asks
 def windows_of(kernel: Shape, stride: Shape, dilate: Shape, pad: Shape) -> Windows:
     if not 1 <= len(kernel) <= 3:
         raise ValueError(f"kernel must have 1, 2 or 3 entries, got {kernel}")

@@ -85,9 +85,9 @@ def shapes_agree(a: Shape | None, b: Shape | None) -> bool:
 
 
 def merge_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
-    if a is None or b is None:
+    if a is None or b is None or a == b:
         return b if a is None else a
-    return tuple(n if m is None else m for m, n in zip(a, b, strict=True))
+    return tuple([n if m is None else m for m, n in zip(a, b, strict=True)])
 
 
 def map_parts(convert: Callable[[Any], Any], tensor: Tensor) -> Tensor:

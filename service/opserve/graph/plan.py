@@ -8,6 +8,7 @@ from opserve.core.operator import Inferred
 from opserve.core.tensors import Spec, is_known, nbytes
 from opserve.graph.graph import Graph, Step
 from opserve_client._names import listing, quote
+from opserve_client._symbols.nodes import Node
 from opserve_client.errors import UnprocessableError
 
 
@@ -15,7 +16,6 @@ class Task(NamedTuple):
     """A step that runs."""
 
     step: Step
-    specs: Inferred
     reads: tuple[int | None, ...]  # a value for each input, or None where forward needs none
     wanted: frozenset[str]  # the inputs whose gradients are needed; if any, it is recorded
     frees: list[int]  # values that no later task reads
@@ -24,7 +24,8 @@ class Task(NamedTuple):
 class Plan:
     def __init__(self, graph: Graph, specs: Sequence[Spec], wrt: Collection[str] = ()) -> None:
         """`wrt` names the arguments that get gradients."""
-        self.graph, self.specs = graph, specs
+        self.graph = graph
+        self._adopt(specs)
         self.differentiable = self._differentiable(wrt)
         self.needed = set(graph.heads)
         self.tasks: list[Task] = []
@@ -36,9 +37,16 @@ class Plan:
     def resized(self, specs: Sequence[Spec]) -> "Plan":
         """For specs that differ only in extents."""
         plan = copy.copy(self)
-        plan.specs = specs
-        plan.tasks = [task._replace(specs=plan._specs_of(task.step)) for task in self.tasks]
+        plan._adopt(specs)
         return plan
+
+    def specs_of(self, step: Step) -> Inferred:
+        """Gathered when first wanted, since most steps of a resized plan run in a session."""
+        if (found := self._gathered.get(step.node)) is None:
+            spec_of = self.specs.__getitem__
+            found = Inferred(tuple(map(spec_of, step.inputs)), tuple(map(spec_of, step.outputs)))
+            self._gathered[step.node] = found
+        return found
 
     def check_complete(self) -> None:
         """Refuse a plan that would run on a value of unknown shape."""
@@ -53,17 +61,21 @@ class Plan:
         """The bytes of intermediate values while each task runs. Views count as copies."""
         kept: set[int] = set()
         live, history = 0, []
-        for step, _, _, wanted, frees in self.tasks:
+        for step, _, wanted, frees in self.tasks:
             if wanted:
                 kept.update(step.inputs[index] for index in step.form.kept_inputs)
                 kept.update(step.outputs[index] for index in step.form.kept_outputs)
             live += self.nbytes(step.outputs)
             history.append(live)
-            live -= self.nbytes(value for value in frees if value not in kept)
+            live -= self.nbytes([value for value in frees if value not in kept])
         return history
 
     def nbytes(self, values: Iterable[int]) -> int:
-        return sum(nbytes(self.specs[value]) for value in values)
+        return sum(map(self._sizes.__getitem__, values))
+
+    def _adopt(self, specs: Sequence[Spec]) -> None:
+        self.specs, self._sizes = specs, list(map(nbytes, specs))
+        self._gathered: dict[Node, Inferred] = {}
 
     def _differentiable(self, wrt: Collection[str]) -> set[int]:
         """The floating-point values that depend on an argument with a gradient."""
@@ -91,11 +103,7 @@ class Plan:
         fresh = [value for value in touched if value not in self.needed]
         self.needed.update(fresh)
         frees = [value for value in fresh if not self.graph.is_variable(value)]
-        return Task(step, self._specs_of(step), reads, wanted, frees)
-
-    def _specs_of(self, step: Step) -> Inferred:
-        spec_of = self.specs.__getitem__
-        return Inferred(tuple(map(spec_of, step.inputs)), tuple(map(spec_of, step.outputs)))
+        return Task(step, reads, wanted, frees)
 
 
 def is_complete(spec: Spec) -> bool:

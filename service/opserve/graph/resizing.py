@@ -6,7 +6,6 @@ again, and only the shapes are worked out anew, in one pass.
 
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
 
 from opserve.core.authoring.declared import DeclaredForm
 from opserve.core.tensors import Shape, Spec
@@ -16,16 +15,9 @@ from opserve.graph.route import Leg, Route, direct_route
 from opserve_client.errors import OpServeError
 
 
-class Course(NamedTuple):
-    """What an executor's runner needs in order to infer on some shapes."""
-
-    plan: Plan
-    route: Route
-
-
-def course_of(executor: Executor) -> Course:
+def route_of(executor: Executor) -> Route:
     fusion = executor.fusion
-    return Course(executor.plan, (fusion and fusion.route) or direct_route(executor.plan))
+    return (fusion and fusion.route) or direct_route(executor.plan)
 
 
 def can_resize(executor: Executor) -> bool:
@@ -33,18 +25,17 @@ def can_resize(executor: Executor) -> bool:
     return all(isinstance(f, DeclaredForm) and not f.operator.info.stateful for f in forms)
 
 
-def resize(executor: Executor, shapes: Mapping[int, Shape | None]) -> Course | None:
+def resize(executor: Executor, shapes: Mapping[int, Shape | None]) -> Route | None:
     """None if only binding will do, or can say what is wrong. A shape of None is inferred."""
-    old, route = course_of(executor)
+    old, old_legs = route_of(executor)
     if (specs := _propagate(old, shapes)) is None:
         return None
     plan, legs = old.resized(specs), []
-    for tasks, shortcut, frees in route:
+    for tasks, shortcut, frees in old_legs:
         if shortcut is not None and (shortcut := shortcut.resized(plan)) is None:
             return None
-        moved = [(at, task._replace(specs=plan.tasks[at].specs)) for at, task in tasks]
-        legs.append(Leg(moved, shortcut, frees))
-    return Course(plan, legs)
+        legs.append(Leg(tasks, shortcut, frees))
+    return Route(plan, legs)
 
 
 def _propagate(plan: Plan, given: Mapping[int, Shape | None]) -> list[Spec] | None:

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from graphlib import TopologicalSorter
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from opserve.core.tensors import Storage
 from opserve.graph.plan import Plan, Task
@@ -27,11 +27,13 @@ class Leg(NamedTuple):
     frees: Sequence[int] = ()  # values from earlier legs that no later one reads
 
 
-Route: TypeAlias = Sequence[Leg]
+class Route(NamedTuple):
+    plan: Plan
+    legs: Sequence[Leg]
 
 
 def direct_route(plan: Plan) -> Route:
-    return [Leg(list(enumerate(plan.tasks)))]
+    return Route(plan, [Leg(list(enumerate(plan.tasks)))])
 
 
 def route_through(plan: Plan, shortcuts: Sequence[Shortcut]) -> Route:
@@ -41,7 +43,7 @@ def route_through(plan: Plan, shortcuts: Sequence[Shortcut]) -> Route:
     for leg, shortcut in by_leg.items():
         for position in shortcut.positions:
             leg_of[position] = leg
-    route, needed = [], {*plan.graph.heads, *plan.graph.variables.values(), None}
+    legs, needed = [], {*plan.graph.heads, *plan.graph.variables.values(), None}
     for leg in reversed(_in_order(plan, leg_of)):  # so a value's first reader here is its last
         tasks, made = [], set[int]()
         for position in reversed(by_leg[leg].positions if leg in by_leg else [leg]):
@@ -51,8 +53,8 @@ def route_through(plan: Plan, shortcuts: Sequence[Shortcut]) -> Route:
             made.update(task.step.outputs)
             tasks.append((position, task._replace(frees=[v for v in touched if v is not None])))
         frees = [value for _, task in tasks for value in task.frees if value not in made]
-        route.append(Leg(tasks[::-1], by_leg.get(leg), frees))
-    return route[::-1]
+        legs.append(Leg(tasks[::-1], by_leg.get(leg), frees))
+    return Route(plan, legs[::-1])
 
 
 def _in_order(plan: Plan, leg_of: Sequence[int]) -> list[int]:

@@ -39,8 +39,9 @@ class Runner:
                 device.activate()
                 with blaming(task.step.node):
                     ctx = Context(device, seed=seed, turn=len(self._kernels))
-                    ctx._specs, ctx._wanted = task.specs, task.wanted
-                    self._kernels.append(calls.create(task.step.form, ctx, task.specs.inputs, {}))
+                    specs = plan.specs_of(task.step)
+                    ctx._specs, ctx._wanted = specs, task.wanted
+                    self._kernels.append(calls.create(task.step.form, ctx, specs.inputs, {}))
                 kernels.callback(self._kernels[-1].close)
                 for value in task.step.outputs:
                     self._where[value] = device
@@ -62,8 +63,9 @@ class Runner:
         """
         values, tape = dict(variables), {}
         seed, turn = (self._seed, self._turn) if seed is None else (seed, 0)
+        plan, legs = route or self._route
         try:
-            for tasks, shortcut, frees in route or self._route:
+            for tasks, shortcut, frees in legs:
                 if shortcut is not None and shortcut.run(values):
                     for value in frees:
                         del values[value]
@@ -72,7 +74,7 @@ class Runner:
                     # Whatever the route, a node draws the same numbers.
                     ctx = Context(self.devices[position], is_train, seed, turn + position + 1)
                     ctx._wanted, ctx._recorded = task.wanted, recorded
-                    record = self._forward(position, task, values, ctx, monitor)
+                    record = self._forward(position, plan, values, ctx, monitor)
                     if record is not None:
                         tape[position] = record
                     for value in task.frees:
@@ -110,12 +112,13 @@ class Runner:
     def _forward(
         self,
         position: int,
-        task: Task,
+        plan: Plan,
         values: dict[int, Storage],
         ctx: Context,
         monitor: Monitor | None,
     ) -> Record | None:
-        form, device = task.step.form, self.devices[position]
+        task, device = plan.tasks[position], self.devices[position]
+        form, specs = task.step.form, plan.specs_of(task.step)
         inputs = [_UNREAD if value is None else values[value] for value in task.reads]
         if self._spread:
             inputs = self._fetch(task, inputs, device)
@@ -124,7 +127,7 @@ class Runner:
                 inputs[index] = inputs[index].copy()  # it may be a view of another value
         if monitor:
             monitor(task, "inputs", [storage.tensor for storage in inputs], device)
-        outputs = calls.run_forward(form, self._kernels[position], ctx, inputs, task.specs)
+        outputs = calls.run_forward(form, self._kernels[position], ctx, inputs, specs)
         if form.operator.info.stateful:
             outputs = list(map(copy, outputs))  # they may be its state, which it will change
         if monitor:
@@ -136,7 +139,7 @@ class Runner:
                 values[value].write(move(inputs[index].tensor, device, self._home))
         if not task.wanted:
             return None
-        return calls.record(form, ctx, task.specs, inputs, outputs)
+        return calls.record(form, ctx, specs, inputs, outputs)
 
     def _fetch(self, task: Task, inputs: list[Storage], device: Device) -> list[Storage]:
         fetched = [

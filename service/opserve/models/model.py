@@ -10,7 +10,7 @@ from opserve.graph import binding, resizing
 from opserve.graph.checkpoint import choose_outputs
 from opserve.graph.executor import Executor, Site
 from opserve.graph.graph import Graph
-from opserve.graph.resizing import Course
+from opserve.graph.route import Route
 from opserve.models import ports
 from opserve.models.definition import Definition
 from opserve_client._names import count, listing, quote, suggest
@@ -23,7 +23,7 @@ _MOST_SHAPES = 16
 
 class Prepared(NamedTuple):
     executor: Executor  # which may have been bound for other shapes
-    course: Course
+    route: Route
 
 
 class Model:
@@ -56,9 +56,9 @@ class Model:
     def forward(self, given: Mapping[str, Tensor] | Sequence[Tensor]) -> list[Tensor]:
         """On tensors of its device. The results last until the next call."""
         inputs = self._arrange(given)
-        executor, course = self.prepare(tuple(tensor.shape for tensor in inputs.values()))
+        executor, route = self.prepare(tuple(tensor.shape for tensor in inputs.values()))
         variables = {self.graph.variables[name]: Storage(x) for name, x in inputs.items()}
-        return executor.runner.forward(self._variables | variables, False, None, course.route)[0]
+        return executor.runner.forward(self._variables | variables, False, None, route)[0]
 
     def prepare(self, shapes: tuple[Shape, ...]) -> Prepared:
         found = self._cache.pop(shapes, None) or self._resize(shapes) or self._bind(shapes)
@@ -98,10 +98,10 @@ class Model:
             variables[n]: None for n in self._unread if n in variables
         }
         given.update(zip(map(variables.__getitem__, self.inputs), shapes, strict=True))
-        if (course := resizing.resize(latest.executor, given)) is None:
+        if (route := resizing.resize(latest.executor, given)) is None:
             return None
-        self.site.admit(course.plan.specs, max(course.plan.live_bytes(), default=0))
-        return Prepared(latest.executor, course)
+        self.site.admit(route.plan.specs, max(route.plan.live_bytes(), default=0))
+        return Prepared(latest.executor, route)
 
     def _bind(self, shapes: tuple[Shape, ...]) -> Prepared:
         xp, arrays = self.site.home.xp, dict(self.weights)
@@ -112,7 +112,7 @@ class Model:
         executor.lend_runner(self.inputs)
         if executor.fusion:
             executor.fusion.claim_slots()  # before the eviction of whatever holds them now
-        return Prepared(executor, resizing.course_of(executor))
+        return Prepared(executor, resizing.route_of(executor))
 
     def _evict(self) -> None:
         executor = self._cache.pop(next(iter(self._cache))).executor

@@ -16,7 +16,7 @@ def draw(model: Model) -> dict[str, Any]:
         with suppress(OpServeError):
             model.prepare(tuple(shape or () for shape in shapes))
     graph, latest = model.graph, model.latest
-    specs = latest.course.plan.specs if latest else model.specs
+    specs = latest.route.plan.specs if latest else model.specs
     fusion = latest and latest.executor.fusion
     parts = fusion.parts if fusion else []
     partitions = [{"backend": NAME} for _ in parts]

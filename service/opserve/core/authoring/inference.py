@@ -20,20 +20,21 @@ from opserve_client.errors import UnprocessableError
 class _Field(NamedTuple):
     """How the hooks for one field of a spec are spoken to."""
 
-    show: Callable[[Any], Any]
+    show: Callable[[Sequence[Any]], Sequence[Any]]
     read: Callable[[Any], Any]
     agree: Callable[[Any, Any], bool]
     merge: Callable[[Any, Any], Any]
 
 
-def _show_shape(shape: Shape) -> tuple[Any, ...]:
-    if None not in shape:
-        return shape
-    return tuple(Unknown() if extent is None else extent for extent in shape)
+def _show_shapes(shapes: Sequence[Shape | None]) -> list[tuple[Any, ...] | None]:
+    return [
+        tuple([Unknown() if n is None else n for n in shape]) if shape and None in shape else shape
+        for shape in shapes
+    ]
 
 
 def _read_shape(shape: Any) -> Shape:
-    return tuple(None if n is None or isinstance(n, Unknown) else operator.index(n) for n in shape)
+    return tuple([None if n is None or type(n) is Unknown else operator.index(n) for n in shape])
 
 
 def _read_stype(stype: Any) -> str:
@@ -41,9 +42,9 @@ def _read_stype(stype: Any) -> str:
 
 
 _FIELDS = {
-    "shape": _Field(_show_shape, _read_shape, shapes_agree, merge_shapes),
-    "dtype": _Field(np.dtype, np.dtype, operator.eq, lambda old, new: new),
-    "stype": _Field(str, _read_stype, operator.eq, lambda old, new: new),
+    "shape": _Field(_show_shapes, _read_shape, shapes_agree, merge_shapes),
+    "dtype": _Field(list, np.dtype, operator.eq, lambda old, new: new),
+    "stype": _Field(list, _read_stype, operator.eq, lambda old, new: new),
 }
 
 
@@ -96,6 +97,8 @@ class Inference:
         rules, learned = _FIELDS[field], False
         for index, value in self._ask(field, hook, values):
             old = values[index]
+            if old is not None and old == value:
+                continue
             if field == "shape" and any(extent is not None and extent < 0 for extent in value):
                 raise self._refuse(f"{self._names[index]} would have shape {value}", field, values)
             if old is not None and not rules.agree(old, value):
@@ -107,13 +110,13 @@ class Inference:
 
     def _ask(self, field: str, hook: BoundHook, values: Sequence[Any]) -> list[tuple[int, Any]]:
         rules = _FIELDS[field]
-        shown = [None if value is None else rules.show(value) for value in values]
+        shown = rules.show(values)
         sources = shown[: self._split], shown[self._split :]
         for want, place in hook.steps:
             # A parameter with a default can do without; any other waits until it is known.
             if place is not None and want.default is Parameter.empty:
                 needed = sources[want.source][place]
-                if any(v is None for v in (needed if isinstance(place, slice) else [needed])):
+                if needed is None or (type(place) is slice and any(v is None for v in needed)):
                     return []
         try:
             result = hook.hook.function(*hook.arguments(sources), **hook.keywords)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opserve.core.authoring.signature import ELLIPSIS, Term
-from opserve.core.tensors import DENSE, Shape, merge_shapes, shapes_agree
+from opserve.core.tensors import DENSE, Shape, is_known, merge_shapes, shapes_agree
 from opserve_client._wire.tensors import DTYPES
 from opserve_client.errors import UnprocessableError
 
@@ -21,6 +21,7 @@ class Patterns:
     ) -> None:
         self._operator, self._names, self._terms, self._attrs = operator, names, terms, attrs
         dims = {dim for term in terms for dim in term.dims or () if isinstance(dim, str)}
+        self._dims = [(i, term.dims) for i, term in enumerate(terms) if term.dims is not None]
         self._fixed = {dim: attrs[dim] for dim in dims if type(attrs.get(dim)) is int}
         for dim, extent in self._fixed.items():
             if extent < 0:
@@ -28,19 +29,14 @@ class Patterns:
 
     def shapes(self, shapes: Sequence[Shape | None]) -> list[Shape | None]:
         extents: dict[str, Any] = dict(self._fixed)  # under ELLIPSIS, a whole shape
-        reasons = {dim: f"{dim}={extent}" for dim, extent in extents.items()}
-        for name, term, shape in zip(self._names, self._terms, shapes, strict=True):
-            if term.dims is None or shape is None:
-                continue
-            if not _match(term.dims, shape, extents):
-                raise self._misfit(name, term.dims, shape, extents, reasons)
-            for dim in term.dims:
-                if isinstance(dim, str) and dim in extents and dim not in reasons:
-                    reasons[dim] = f"{name} of shape {shape}"
-        return [
-            shape if term.dims is None else merge_shapes(shape, _fill(term.dims, extents))
-            for term, shape in zip(self._terms, shapes, strict=True)
-        ]
+        result = list(shapes)
+        for index, dims in self._dims:
+            if (shape := shapes[index]) is not None and not _match(dims, shape, extents):
+                raise self._misfit(shapes)
+        for index, dims in self._dims:
+            if not is_known(shape := shapes[index]):
+                result[index] = merge_shapes(shape, _fill(dims, extents))
+        return result
 
     def dtypes(self, dtypes: Sequence[DType | None]) -> list[DType | None]:
         rules = [self._dtype_rule(term) for term in self._terms]
@@ -87,14 +83,15 @@ class Patterns:
             return None if value is None else np.dtype(value)
         return DTYPES.get(term.dtype, "any")
 
-    def _misfit(
-        self,
-        name: str,
-        dims: Sequence[str | int],
-        shape: Shape,
-        extents: Mapping[str, Any],
-        reasons: Mapping[str, str],
-    ) -> UnprocessableError:
+    def _misfit(self, shapes: Sequence[Shape | None]) -> UnprocessableError:
+        """Match again as far as the tensor that does not fit, noting what settled each extent."""
+        extents: dict[str, Any] = dict(self._fixed)
+        reasons = {dim: f"{dim}={extent}" for dim, extent in extents.items()}
+        for index, dims in self._dims:
+            name, shape = self._names[index], shapes[index]
+            if shape is not None and not _match(dims, shape, extents):
+                break
+            reasons |= {dim: f"{name} of shape {shape}" for dim in extents if dim not in reasons}
         known = {dim: extents[dim] for dim in reasons}
         parts = [str(n) for dim in dims for n in _spelled(dim, known)]
         needed = f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"

@@ -66,7 +66,7 @@ def _fusible(plan: Plan) -> dict[Node, int]:
     fusible = {
         task.step.node: position
         for position, task in enumerate(plan.tasks)
-        if not task.wanted and task.step.form.name not in ORDERING and obstacle(graph, task) is None
+        if not task.wanted and task.step.form.name not in ORDERING and obstacle(plan, task) is None
     }
     # Fusing reorders the other nodes, which would show if one changed what another reads.
     uses = Counter(value for task in plan.tasks for value in {*task.reads})
@@ -96,7 +96,7 @@ class Part:
         """For a plan that differs only in extents, if it translates the same."""
         for position, (seen, sketched) in self._sketches.items():
             differs = any(plan.specs[value] != self._plan.specs[value] for value in seen)
-            if differs and sketch(plan.graph, plan.tasks[position], self._present) != sketched:
+            if differs and sketch(plan, plan.tasks[position], self._present) != sketched:
                 return None
         part = copy.copy(self)
         part.place = self.place
@@ -104,10 +104,10 @@ class Part:
         return part
 
     def _measure(self, plan: Plan) -> None:
-        tasks = [plan.tasks[position] for position in self.positions]
         self._specs = [plan.specs[value] for value in self._outputs]
-        made = plan.nbytes(value for task in tasks for value in task.step.outputs)
-        gain = _NODE_SAVING * sum(map(_steps, tasks)) + _BYTE_SAVING * made
+        made = plan.nbytes(value for task in self.tasks for value in task.step.outputs)
+        steps = sum(_steps(plan, task) for task in self.tasks)
+        gain = _NODE_SAVING * steps + _BYTE_SAVING * made
         self.saving = gain if self._settings.eager else gain - _CALL_COST
 
     @cached_property
@@ -115,7 +115,7 @@ class Part:
         """Of the tasks whose translations look at extents, with the values that they look at."""
         found = {}
         for position, task in zip(self.positions, self.tasks, strict=True):
-            sketched = sketch(self._plan.graph, task, self._present, seen := set[int]())
+            sketched = sketch(self._plan, task, self._present, seen := set[int]())
             if seen:
                 found[position] = seen, sketched
         return found
@@ -138,7 +138,7 @@ class Part:
     @cached_property
     def place(self) -> tuple[Slot, dict[int, str]]:
         """Its slot, and the names of its inputs other than weights."""
-        model = translate(self._plan.graph, self.tasks, self._outputs)
+        model = translate(self._plan, self.tasks, self._outputs)
         weights = self._weights(model)
         inputs = {value: name for value, name in model.inputs.items() if value not in weights}
         outputs = zip(self._outputs, model.outputs, strict=True)
@@ -167,9 +167,9 @@ class Part:
         return wire.port(name, dtype, [None for _ in shape or ()])
 
 
-def _steps(task: Task) -> int:
+def _steps(plan: Plan, task: Task) -> int:
     """How many rounds of array operations the plain operator makes."""
     if task.step.form.name != "RNN":
         return 1
-    data, _, state = (spec.shape or () for spec in task.specs.inputs[:3])
+    data, _, state = (spec.shape or () for spec in plan.specs_of(task.step).inputs[:3])
     return (data[0] or 0) * (state[0] or 0)

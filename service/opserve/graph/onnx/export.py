@@ -33,7 +33,7 @@ def obstacles(plan: Plan) -> list[str]:
     """A line for each kind of node that ONNX cannot express, which names all of that kind."""
     nodes = defaultdict(list)
     for task in plan.tasks:
-        if reason := obstacle(plan.graph, task):
+        if reason := obstacle(plan, task):
             nodes[f"{task.step.node.operator} ({reason})"].append(task.step.node.name)
     return [f"{kind}: {', '.join(names)}" for kind, names in nodes.items()]
 
@@ -65,7 +65,7 @@ def export(executor: Executor, inputs: Collection[str]) -> Exported:
 
 
 def _translate(plan: Plan) -> Model:
-    return translate(plan.graph, plan.tasks, plan.graph.heads)
+    return translate(plan, plan.tasks, plan.graph.heads)
 
 
 def _batch(executor: Executor, inputs: Collection[str]) -> int | None:

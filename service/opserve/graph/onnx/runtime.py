@@ -42,6 +42,7 @@ class Session:
         weights: Mapping[str, Tensor] = {},
         device: Device = CPU,
         threads: int = 1,
+        few_shapes: bool = True,
     ) -> None:
         """`weights` are on the host. They go round the model, and so are not copied."""
         runtime, self._device = _load(), device
@@ -50,6 +51,7 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = _SILENT
         options.enable_cpu_mem_arena = False  # freed memory goes to whatever runs next
+        options.enable_mem_pattern = few_shapes  # quicker, but kept for each shape for ever
         if device is not CPU:  # a model that would run partly on the CPU is refused
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         # The runtime may go on reading these, so they must last as long as it does.

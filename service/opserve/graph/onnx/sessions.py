@@ -12,7 +12,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from opserve.core.devices import Device
-from opserve.core.tensors import Spec, Storage, Tensor
+from opserve.core.tensors import Shape, Spec, Storage, Tensor
 from opserve.graph.onnx import runtime, wire
 from opserve_client.errors import TooLargeError
 
@@ -24,6 +24,7 @@ _PRICE, _PRICE_OF_NODE, _PRICE_OF_BYTE = 0.02, 3e-4, 3e-9
 _COPIES = 2  # of the weights, while it is built
 _SETTLED = 8  # prices; after so long without a write, a weight is worth making a constant again
 _MOST_FAILURES = 3  # runs in a row
+_FEW_SHAPES = 16
 
 _next_use = itertools.count().__next__
 
@@ -64,6 +65,7 @@ class Slot:
         self._now = self._waiting_since = 0.0
         self._written: dict[str, float] = {}  # when each was last seen to have changed
         self._failures, self._complained = 0, False
+        self._shapes: set[tuple[Shape, ...]] = set()  # of its inputs, until they are not few
         self.session: runtime.Session | None = None
         self.fed: Collection[str] = ()  # the weights that are inputs of the session
         self.refused = False
@@ -85,6 +87,7 @@ class Slot:
         self._now += saving
         self.last_use, patience = _next_use(), max(self._price, saving)
         self._notice_writes()
+        self._notice_shapes(inputs)
         if self.fed and all(self._quiet(name) > _SETTLED * patience for name in self.fed):
             self.session = None
         if self.session is None and self._now - self._waiting_since >= self._price:
@@ -125,6 +128,15 @@ class Slot:
                     self._drop()
         self._versions = versions
 
+    def _notice_shapes(self, inputs: Mapping[str, Tensor]) -> None:
+        if self._has_few_shapes():
+            self._shapes.add(tuple(x.shape for x in inputs.values()))
+            if not self._has_few_shapes():
+                self.session = None
+
+    def _has_few_shapes(self) -> bool:
+        return len(self._shapes) <= _FEW_SHAPES
+
     def _differs(self, name: str) -> bool:
         if name not in self._contents:
             return True
@@ -151,7 +163,7 @@ class Slot:
             fixed = {name: self._on_host(name) for name in self._weights if name not in fed}
             constants = [*literals, *runtime.constants(fixed)]
             model = wire.model(nodes, constants, [*inputs, *ports], outputs)
-            self.session = runtime.Session(model, fixed, device, threads)
+            self.session = runtime.Session(model, fixed, device, threads, self._has_few_shapes())
         except Exception as error:  # the runtime's errors have no base of their own
             self._complain(error, give_up=True)
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Container
 
-from opserve.graph.graph import Graph
 from opserve.graph.onnx import wire
 from opserve.graph.onnx.builder import Builder, InexpressibleError
 from opserve.graph.onnx.translation import write
-from opserve.graph.plan import Task
+from opserve.graph.plan import Plan, Task
 
 
 def sketch(
-    graph: Graph, task: Task, present: Container[int], seen: set[int] | None = None
+    plan: Plan, task: Task, present: Container[int], seen: set[int] | None = None
 ) -> list[bytes] | None:
     """A task's translation on its own, if it has one, in a model that has the values `present`.
 
@@ -19,7 +18,7 @@ def sketch(
     builder = Builder()
     names = {value: f"input{value}" for value in task.step.inputs if value in present}
     try:
-        results = write(builder, graph, task, names, seen)
+        results = write(builder, plan, task, names, seen)
     except InexpressibleError:
         return None
     literals = (wire.tensor(name, array) for name, array in builder.literals.items())

@@ -9,11 +9,11 @@ from opserve.core import calls
 from opserve.core.authoring.declared import DeclaredForm
 from opserve.core.context import Context
 from opserve.core.devices import CPU
+from opserve.core.operator import Inferred
 from opserve.core.tensors import DENSE, Spec, Storage, Tensor, is_known
-from opserve.graph.graph import Graph
 from opserve.graph.onnx import families, wire
 from opserve.graph.onnx.builder import Builder, Call, InexpressibleError, Value, require
-from opserve.graph.plan import Task
+from opserve.graph.plan import Plan, Task
 from opserve.libraries import STANDARD
 
 
@@ -26,25 +26,27 @@ class Model(NamedTuple):
     outputs: Sequence[str]
 
 
-def obstacle(graph: Graph, task: Task) -> str | None:
+def obstacle(plan: Plan, task: Task) -> str | None:
     """Why a task has no translation, if it has none."""
     try:
-        write(Builder(), graph, task, dict.fromkeys(task.step.inputs, "input"))
+        write(Builder(), plan, task, dict.fromkeys(task.step.inputs, "input"))
     except InexpressibleError as error:
         return str(error)
     return None
 
 
-def translate(graph: Graph, tasks: Sequence[Task], outputs: Sequence[int]) -> Model:
+def translate(plan: Plan, tasks: Sequence[Task], outputs: Sequence[int]) -> Model:
     """The model that computes the values `outputs`. No task may have an obstacle."""
     builder = Builder()
     made = {value for task in tasks for value in task.step.outputs}
     read = dict.fromkeys([*(value for task in tasks for value in task.reads), *outputs])
-    inputs = {v: builder.fresh(graph.names[v]) for v in read if v is not None and v not in made}
-    results = [builder.fresh(graph.names[value]) for value in outputs]
+    inputs = {
+        v: builder.fresh(plan.graph.names[v]) for v in read if v is not None and v not in made
+    }
+    results = [builder.fresh(plan.graph.names[value]) for value in outputs]
     names = dict(inputs)
     for task in tasks:
-        names.update(zip(task.step.outputs, write(builder, graph, task, names), strict=True))
+        names.update(zip(task.step.outputs, write(builder, plan, task, names), strict=True))
     for value, result in zip(outputs, results, strict=True):
         builder.calls.append(Call("Identity", [names[value]], [result], {}))
     used, nodes = set(results), []
@@ -62,7 +64,7 @@ def translate(graph: Graph, tasks: Sequence[Task], outputs: Sequence[int]) -> Mo
 
 def write(
     builder: Builder,
-    graph: Graph,
+    plan: Plan,
     task: Task,
     names: Mapping[int, str],
     seen: set[int] | None = None,
@@ -71,12 +73,12 @@ def write(
 
     `seen` gains the values whose extents the translation looked at.
     """
-    form, specs = task.step.form, task.specs
+    form, specs = task.step.form, plan.specs_of(task.step)
     translation = families.TABLE.get(form.name)
     if (
         translation is None
         or not isinstance(form, DeclaredForm)
-        or graph.registry.library_of(form.name) != STANDARD
+        or plan.graph.registry.library_of(form.name) != STANDARD
     ):
         raise InexpressibleError("the operator has no translation")
     read = [spec for spec, value in zip(specs.inputs, task.reads, strict=True) if value is not None]
@@ -84,7 +86,7 @@ def write(
     outputs = [_value("", spec) for spec in specs.outputs]
     for output in outputs:
         require(output.dtype in translation.dtypes, f"it gives {output.dtype}")
-    builder.scope, builder.evaluate = task.step.node.name, lambda: _evaluate(task, inputs)
+    builder.scope, builder.evaluate = task.step.node.name, lambda: _evaluate(task, specs, inputs)
     builder.output = outputs[0]
     inputs = [*map(_value, (names.get(value, "") for value in task.step.inputs), specs.inputs)]
     attributes = form.forwards[CPU.kind].keywords
@@ -111,9 +113,9 @@ def _value(name: str, spec: Any) -> Value:
     return Value(name, spec.shape or (), spec.dtype)
 
 
-def _evaluate(task: Task, inputs: Iterable[Value]) -> Tensor:
+def _evaluate(task: Task, specs: Inferred, inputs: Iterable[Value]) -> Tensor:
     for value in inputs:
         value.seen = True
     form, ctx = task.step.form, Context(CPU)
-    kernel = calls.create(form, ctx, task.specs.inputs, {})
-    return calls.run_forward(form, kernel, ctx, [Storage(None) for _ in task.reads], task.specs)[0]
+    kernel = calls.create(form, ctx, specs.inputs, {})
+    return calls.run_forward(form, kernel, ctx, [Storage(None) for _ in task.reads], specs)[0]
