@@ -187,14 +187,15 @@ def test_backward_is_told_what_it_did_not_ask_for(probes, client):
             instance.backward([[1]])
 
 
-def test_instances_run_side_by_side(probes, server):
+def test_instances_run_side_by_side(java, start_server):
+    server = start_server("--workers", 2)
+    java("Probes", server.url, 30).wait_until_lending()
     with Rest(server.url) as rest, ThreadPoolExecutor(2) as pool:
-        # Without a client's name, the two spread over the two workers.
+        # Without a client's name or other handles, the two spread over the two workers.
         handles = [rest.ok("/v1/ops/Custom:meet/instances", shapes=[[1]])["handle"] for _ in "ab"]
         paths = [f"/v1/instances/{handle}/forward" for handle in handles]
         replies = pool.map(lambda path: rest.ok(path, inputs=[[3]]), paths)
         assert [reply["outputs"][0]["data"] for reply in replies] == [[3], [3]]
-        rest.post("/v1/handles/free", json={"handles": handles}).raise_for_status()
 
 
 def test_each_instance_has_its_own_state_and_is_destroyed_once(java, start_server):

@@ -39,7 +39,7 @@ def test_attributes_that_give_no_form(raw, name, attrs, message):
 def test_the_input_count_is_checked(raw):
     with pytest.raises(UnprocessableError, match=r"axpy needs 2 inputs \(data0, data1\), got 3"):
         raw("axpy").operator.form({}, 3)
-    with pytest.raises(UnprocessableError, match="axpy needs 2 inputs, got 1"):
+    with pytest.raises(UnprocessableError, match=r"axpy needs 2 inputs \(data0, data1\), got 1"):
         raw("axpy").infer((VECTOR,))
 
 

@@ -15,6 +15,7 @@ from properties.strategies import any_tensors, damaged_json, edges, examples, js
 from support import ROOT
 from support.cases import cases_of, families
 from support.graphs import node, var
+from support.models import write_linear
 from support.servers import Rest, Server
 
 DOCUMENT = json.loads((ROOT / "docs" / "openapi.json").read_text())
@@ -37,6 +38,7 @@ def rest(tmp_path_factory):
     server = Server(
         tmp_path_factory.mktemp("server") / "log",
         *("--max-tensor-bytes", "1M", "--max-memory-bytes", "64M", "--call-timeout", 30),
+        *("--model", f"linear={write_linear(tmp_path_factory.mktemp('linear'))}"),
         env={"CUDA_VISIBLE_DEVICES": ""},
     )
     try:
@@ -66,9 +68,13 @@ class Scene:
         specs = {"symbol": SYMBOL, "shapes": SHAPES, "dtypes": {"x": "float32"}}
         instance = rest.ok("/v1/ops/FullyConnected/instances", **create)["handle"]
         executor = rest.ok("/v1/executors/simple-bind", **specs)["handle"]
+        record = rest.ok(f"/v1/instances/{instance}/forward", inputs=[X, X], record=True)["record"]
         rest.ok(f"/v1/instances/{instance}/forward", inputs=[X, X], is_train=True)
         rest.ok(f"/v1/executors/{executor}/forward", is_train=True)
         self.handles = {"arrays": array["handle"], "instances": instance, "executors": executor}
+        self.handles["records"] = record
+        lent = {"name": "lent", "ops": [{"name": "lent", "inputs": [{"name": "x"}]}], "lease": 1}
+        self.host = rest.ok("/v1/hosts", **lent)["host"]
         typed = {"dtype": "float32", "shape": [2, 2], "data": X}
         forward = {"inputs": [typed, array], "out": [array]}
         shared = {"shared_exec": executor, "shared_arg_names": ["w"], "shared_buffer": {"x": array}}
@@ -78,7 +84,7 @@ class Scene:
             "infer": create,
             "create_instance": create,
             "instance_forward": forward,
-            "instance_backward": {"out_grads": [typed]},
+            "instance_backward": {"out_grads": [typed], "record": record},
             "create_array": {"value": typed},
             "write_array": {"value": typed},
             "bind": {"symbol": SYMBOL, "args": [typed, array], "args_grad": {"x": X}},
@@ -92,12 +98,23 @@ class Scene:
             "list_ports": {"nodes": [{"op": "Concat", "attrs": {"dim": "0"}, "input_count": 2}]},
             "free_handles": {"handles": [instance]},
             "renew_handles": {"handles": [instance]},
+            "register_host": lent,
+            "poll": {"wait": 0},
+            "model_forward": {"inputs": {"data": typed}},
+            "oip_infer": {
+                "inputs": [{"name": "data", "datatype": "FP32", "shape": [2, 2], "data": X}],
+                "outputs": [{"name": "lro_output", "parameters": {"classification": 1}}],
+            },
+            "predict": {"data": X},
         }
 
     def send(self, name, body):
         method, path = ROUTES[name]
         handle = self.handles[path.split("/")[2]] if "{handle}" in path else None
-        path = path.format(op="FullyConnected", name="standard", handle=handle)
+        subject = "standard" if "libraries" in path else "linear"
+        path = path.format(
+            op="FullyConnected", name=subject, handle=handle, host=self.host, index=0
+        )
         return send(self.rest, method, path, body)
 
 
