@@ -22,12 +22,12 @@ def test_workers_are_followed(page, url):
 def test_troubled_workers_and_a_lost_server_are_shown(page, url):
     document = httpx.get(f"{url}/v1/server", trust_env=False).json()
     trouble = {"node": MARKUP, "draining": True, "memory_bytes": None, "failures": {"x": MARKUP}}
-    document["workers"][0] |= trouble
+    document["workers"][0] |= trouble | {"index": 7}
     page.route("**/v1/server", lambda route: route.fulfill(json=document))
     page.goto(url)
     for text in MARKUP, "draining", "unknown":
         expect(region(page, "Workers").get_by_role("cell", name=text)).to_be_visible()
-    expect(page.get_by_role("alert")).to_have_text(f"Worker 0 could not load x: {MARKUP}")
+    expect(page.get_by_role("alert")).to_have_text(f"Worker 7 could not load x: {MARKUP}")
 
     page.route("**/v1/server", lambda route: route.abort())
     expect(page.get_by_role("alert").first).to_have_text("The server cannot be reached.")

@@ -38,7 +38,7 @@ function totals(workers) {
 function workersCard(workers) {
   const most = Math.max(...workers.map((worker) => worker.memory_bytes ?? 0));
   const columns = [
-    ["Worker", (_, index) => index],
+    ["Worker", (worker) => worker.index],
     ["State", state],
     ["Device", (worker) => code(worker.device)],
     workers.some((worker) => worker.node) && ["Node", (worker) => worker.node],
@@ -49,10 +49,10 @@ function workersCard(workers) {
     ["Restarts", (worker) => worker.restarts],
     ["Process", (worker) => worker.pid ?? "–"],
   ].filter(Boolean);
-  const rows = workers.map((worker, index) => columns.map(([, cell]) => cell(worker, index)));
-  const failures = workers.map((worker, index) =>
+  const rows = workers.map((worker) => columns.map(([, cell]) => cell(worker)));
+  const failures = workers.map((worker) =>
     Object.entries(worker.failures ?? {}).map(([name, reason]) =>
-      failure(new Error(`Worker ${index} could not load ${name}: ${reason}`)),
+      failure(new Error(`Worker ${worker.index} could not load ${name}: ${reason}`)),
     ),
   );
   return card(
