@@ -1,6 +1,8 @@
 import os
 import signal
 
+import pytest
+
 from opserve_client import Client
 from support.servers import eventually
 
@@ -39,9 +41,17 @@ def test_edits_are_picked_up_and_a_broken_one_changes_nothing(start_server, tmp_
         eventually(lambda: scale.forward([1])[0] == 70)
         eventually(lambda: server.log.count("loaded 'scaling'") == 5)
 
-        sibling.write_text("broken")
-        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
-        eventually(lambda: server.workers()[0]["failures"])
-        sibling.write_text("FACTOR = 10")
-        eventually(lambda: not server.workers()[0]["failures"])
-        assert scale.forward([1])[0] == 70
+
+@pytest.mark.one_machine  # a cluster's replacement is sent the sibling as it was
+def test_a_worker_that_was_replaced_beside_a_broken_sibling_recovers(start_server, tmp_path):
+    library, sibling = tmp_path / "scaling.py", tmp_path / "factors.py"
+    library.write_text(LIBRARY.format(offset=0))
+    sibling.write_text("FACTOR = 10")
+    server = start_server("--library", library, "--reload")
+    sibling.write_text("broken")
+    os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+    eventually(lambda: server.workers()[0]["failures"])
+    sibling.write_text("FACTOR = 10")
+    eventually(lambda: not server.workers()[0]["failures"])
+    with Client(server.url) as client:
+        assert client.op("scale").forward([1])[0] == 10
