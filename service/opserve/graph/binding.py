@@ -136,7 +136,7 @@ def _complete(
         if name in requests and name not in grads
     }
     held = sum(map(nbytes, (*new_arrays.values(), *new_grads.values())))
-    site.admit(plan.specs, held + plan.nbytes(plan.graph.heads) + max(plan.live_bytes(), default=0))
+    site.admit(plan.specs, held + plan.nbytes(plan.graph.heads) + plan.peak_bytes())
 
     def allocate(specs: Mapping[str, Spec]) -> dict[str, Storage]:
         return {name: Storage(zeros(site.home.xp, spec)) for name, spec in specs.items()}

@@ -70,6 +70,9 @@ class Plan:
             live -= self.nbytes([value for value in frees if value not in kept])
         return history
 
+    def peak_bytes(self) -> int:
+        return max(self.live_bytes(), default=0)
+
     def nbytes(self, values: Iterable[int]) -> int:
         return sum(map(self._sizes.__getitem__, values))
 

@@ -10,6 +10,7 @@ from opserve.core.calls import Record
 from opserve.core.context import Context
 from opserve.core.devices import Device
 from opserve.core.operator import Form, Inferred, Kernel, Operator
+from opserve.core.overwrites import OVERWRITTEN
 from opserve.core.tensors import Spec, Storage, Tensor, describe_spec, read_spec
 from opserve_client._wire.tensors import decode
 from opserve_client.errors import OpServeError
@@ -19,7 +20,7 @@ _log = logging.getLogger(__name__)
 Document: TypeAlias = dict[str, Any]
 
 _OPTIONS = ("is_train", "seed", "wanted")
-_CODES = ("mismatch", "record_overwritten")
+_CODES = ("mismatch", OVERWRITTEN)
 
 
 @dataclass

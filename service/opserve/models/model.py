@@ -78,9 +78,9 @@ class Model:
             self._evict()
 
     def _arrange(self, given: Mapping[str, Tensor] | Sequence[Tensor]) -> dict[str, Tensor]:
-        wanted = f"{count(len(self.inputs), 'input')} ({listing(self.inputs)})"
         if not isinstance(given, Mapping):
             if len(given) != len(self.inputs):
+                wanted = f"{count(len(self.inputs), 'input')} ({listing(self.inputs)})"
                 raise UnprocessableError(f"model {self.name} needs {wanted}, got {len(given)}")
             given = dict(zip(self.inputs, given, strict=True))
         for name in given.keys() - self.inputs.keys() - self._unread:
@@ -100,7 +100,7 @@ class Model:
         given.update(zip(map(variables.__getitem__, self.inputs), shapes, strict=True))
         if (route := resizing.resize(latest.executor, given)) is None:
             return None
-        self.site.admit(route.plan.specs, max(route.plan.live_bytes(), default=0))
+        self.site.admit(route.plan.specs, route.plan.peak_bytes())
         return Prepared(latest.executor, route)
 
     def _bind(self, shapes: tuple[Shape, ...]) -> Prepared:

@@ -23,7 +23,8 @@ def find_inputs(
     if declared:
         missing = [name for name in free if name not in declared]
     else:
-        missing = [name for name in free if name in likely_weights(graph)]
+        weights = likely_weights(graph)
+        missing = [name for name in free if name in weights]
     if missing:
         strangers = [name for name in declared if name not in graph.variables]
         hint = (

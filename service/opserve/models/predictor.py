@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,11 @@ from opserve_client.errors import MalformedError
 
 _HOOKS = ("preprocess", "postprocess")
 _FACTS = ("content_type", "accept", "fields", "classes")  # which a hook may name as keywords
+
+
+class _Hook(NamedTuple):
+    function: Callable[..., Any]
+    wants: list[str]  # of the facts
 
 
 class Predictor:
@@ -91,31 +96,31 @@ class Predictor:
     def _run(
         self, name: str, value: Any, facts: Mapping[str, Any], convert: Callable[[Any], Any]
     ) -> Any:
-        hook = self._hooks[name]
-        named = {
-            key: facts[key] for key in list(inspect.signature(hook).parameters)[1:] if key in facts
-        }
+        function, wants = self._hooks[name]
         try:
-            return convert(hook(value, **named))
+            return convert(function(value, **{key: facts[key] for key in wants}))
         except BaseException as error:  # even `sys.exit` costs only this call
             reason = explain(error, self._filename)
             raise OperatorError(f"model {self.model.name}: {name} failed: {reason}") from error
 
 
-def _load_hooks(code: Snapshot) -> dict[str, Callable[..., Any]]:
+def _load_hooks(code: Snapshot) -> dict[str, _Hook]:
     with python.executing(code) as (module, _):
-        hooks = {name: getattr(module, name) for name in _HOOKS if hasattr(module, name)}
-    if not hooks:
+        functions = {name: getattr(module, name) for name in _HOOKS if hasattr(module, name)}
+    if not functions:
         raise LibraryError(f"{code.path.name} has neither `preprocess` nor `postprocess`")
-    for name, hook in hooks.items():
+    hooks = {}
+    for name, function in functions.items():
         try:
-            signature = inspect.signature(hook)
-            signature.bind(None, **{k: None for k in list(signature.parameters)[1:] if k in _FACTS})
+            signature = inspect.signature(function)
+            wants = [key for key in list(signature.parameters)[1:] if key in _FACTS]
+            signature.bind(None, **dict.fromkeys(wants))
         except (TypeError, ValueError):
             raise LibraryError(
                 f"{code.path.name}: {name} must be a function of one value, and any of "
                 f"{listing(_FACTS)}"
             ) from None
+        hooks[name] = _Hook(function, wants)
     return hooks
 
 

@@ -88,12 +88,13 @@ class Pool:
     def home(self, device: str, client: str | None, handles: Callable[[Worker], int]) -> Worker:
         """Where a new handle goes. A named client keeps one worker for each device."""
         workers = self.workers_of(device)
-        for worker in workers if client is not None else ():
-            key = client or "", worker.device
-            # A vacant one has lost the client's handles, so any other will do.
-            if self._homes.get(key) is worker and not (worker.is_vacant and self.is_ready(device)):
-                self._homes.move_to_end(key)
-                return worker
+        if client is not None:
+            for worker in workers:
+                if worker.is_vacant and self.is_ready(device):
+                    continue  # it has lost the client's handles, so any other will do
+                if self._homes.get(key := (client, worker.device)) is worker:
+                    self._homes.move_to_end(key)
+                    return worker
         worker = min(workers, key=lambda w: (*_burden(w), handles(w), self._turns[w]))
         self._turns[worker] = max(self._turns.values()) + 1
         if client is not None:

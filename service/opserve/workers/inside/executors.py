@@ -135,7 +135,8 @@ def executor_forward(
 ) -> Document:
     executor, recorded = state.find(handle, Executor), {}
     if record:
-        state.memory.admit((), size := _peak_bytes(executor) + _argument_bytes(executor, inputs))
+        size = executor.plan.peak_bytes() + _argument_bytes(executor, inputs)
+        state.memory.admit((), size)
     executor.write({name: values.storage_of(state, v).tensor for name, v in inputs.items()})
     if record:
         recorded = state.keep_record(handle, executor.recorded_forward(is_train, seed), size)
@@ -226,7 +227,7 @@ def _storages(state: State, arrays: Arrays) -> Any:
 
 def _keep(state: State, executor: Executor) -> Document:
     graph = executor.graph
-    handle = state.keep(executor, "executor", "", graph.libraries, _peak_bytes(executor))
+    handle = state.keep(executor, "executor", "", graph.libraries, executor.plan.peak_bytes())
 
     def views(arrays: Mapping[str, Storage], names: Sequence[str]) -> Document:
         return {n: _result(state, handle, arrays[n], False) if n in arrays else None for n in names}
@@ -240,10 +241,6 @@ def _keep(state: State, executor: Executor) -> Document:
         "output_names": [graph.names[head] for head in graph.heads],
         **executor_outputs(state, handle),
     }
-
-
-def _peak_bytes(executor: Executor) -> int:
-    return max(executor.plan.live_bytes(), default=0)
 
 
 def _argument_bytes(executor: Executor, names: Iterable[str]) -> int:

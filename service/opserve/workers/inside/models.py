@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve.core.tensors import describe_spec
 from opserve.models.definition import Definition
 from opserve.models.model import Model
 from opserve.models.payloads import Payload
@@ -30,7 +29,7 @@ def load_model(state: State, definition: Definition) -> Document:
     outputs = zip(model.output_names, model.graph.heads, strict=True)
     return {
         "inputs": [values.describe_port(name, spec) for name, spec in model.inputs.items()],
-        "outputs": [{"name": name, **describe_spec(model.specs[head])} for name, head in outputs],
+        "outputs": [values.describe_port(name, model.specs[head]) for name, head in outputs],
         "takes": predictor.takes,
         "libraries": sorted(model.graph.libraries),
     }
